@@ -1,0 +1,32 @@
+# Every target builds the environment that it needs under .venv/. STACK names a file in requirements/.
+PYTHON ?= python3
+STACK ?= current
+ENV := .venv/$(STACK)
+UV := .tools/bin/uv
+
+.PHONY: demo test check env clean
+
+demo: env
+	$(ENV)/bin/domainloss demo $(ARGS)
+
+test: env
+	$(ENV)/bin/python -m pytest -n 2 $(ARGS)
+
+check: env
+	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/mypy
+
+env: $(ENV)/.installed
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/python -m pip install --quiet uv
+
+$(ENV)/.installed: pyproject.toml requirements/$(STACK).txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENV)
+	$(UV) pip install --python $(ENV) -r requirements/$(STACK).txt -e ".[cpu,cli,test]"
+	touch $@
+
+clean:
+	rm -rf .venv .tools dist

@@ -1,0 +1,29 @@
+"""The table of sums that every backend adds to.
+
+It is float64, with one row per domain and a last row of fault counts. Every entry is additive, so batches, ranks and
+roll-ups all combine by addition. The order of the columns is part of the stored metric state.
+"""
+
+from enum import IntEnum
+
+
+class Column(IntEnum):
+    """Columns of a domain's row. S and n are the loss sum and token count of one domain within one row of a batch."""
+
+    LOSS = 0  # sum of S; a non-finite token loss adds 0 here and 1 to NON_FINITE_TOKENS
+    TOKENS = 1  # sum of n, non-finite tokens included
+    SEQUENCES = 2  # how many n are above 0
+    NON_FINITE_TOKENS = 3
+    LOSS_SQUARED = 4  # sum of S * S
+    LOSS_BY_TOKENS = 5  # sum of S * n
+    TOKENS_SQUARED = 6  # sum of n * n
+    BYTES = 7
+    TOKENS_WITH_BYTES = 8
+
+
+class Fault(IntEnum):
+    """Columns of the last row: scored tokens that were left out of the domains' rows, by their first fault."""
+
+    LABEL = 0  # negative, or not below the vocabulary size where that is known
+    DOMAIN_ID = 1
+    NUM_BYTES = 2  # negative
