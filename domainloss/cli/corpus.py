@@ -1,0 +1,135 @@
+"""Stream the documents of a corpus that has one folder per domain."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainloss.cli.errors import InputError
+from domainloss.cli.lines import MAX_LINE_CHARACTERS, read_lines
+
+_TEXT = (".txt", ".text", ".md", ".rst")
+# A domain uses the first kind that it has, so that notes.txt or index.json beside the data is not taken for data.
+_KINDS = ((".jsonl", ".ndjson"), (".json",), _TEXT)
+_OTHER_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
+_LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_LAYOUT = "one folder per domain, each with JSON Lines (.jsonl, .jsonl.gz) or text files (.txt)"
+
+
+@dataclass(frozen=True)
+class DomainFolder:
+    """A domain's data files in reading order, and the files passed over, which a command should mention."""
+
+    path: Path
+    files: tuple[Path, ...]
+    skipped: tuple[Path, ...]
+
+    def documents(self) -> Iterator[str]:
+        """Yield each non-empty document: the ``text`` of a JSON line, or a whole text file."""
+        found = False
+        for file in self.files:
+            for document in filter(None, _text_file(file) if _suffix(file) in _TEXT else _json_lines(file)):
+                found = True
+                yield document
+        if not found:
+            raise InputError(self.path, "its files hold no text")
+
+
+def find_domains(root: Path) -> dict[str, DomainFolder]:
+    """Map the name of each folder in ``root`` to its files, at any depth, in sorted order."""
+    domains = {entry.name: _domain_folder(entry) for entry in _entries(root) if entry.is_dir()}
+    if not domains:
+        raise InputError(root, f"has no folders; expected {_LAYOUT}")
+    return domains
+
+
+def _domain_folder(folder: Path) -> DomainFolder:
+    found = list(_walk(folder, set()))
+    for file in found:
+        if file.suffix.lower() in _OTHER_COMPRESSION and any(_suffix(Path(file.stem)) in kind for kind in _KINDS):
+            raise InputError(file, f"{file.suffix} files cannot be read; unpack it, or compress it with gzip")
+    candidates = [file for file in found if file.name.lower().partition(".")[0] != "readme"]
+    for kind in _KINDS:
+        if files := {file for file in candidates if _suffix(file) in kind}:
+            break
+    else:
+        other = f" (it has {found[0].name})" if found else ""
+        raise InputError(folder, f"has no data files{other}; expected {_LAYOUT}")
+    for file in sorted(files):
+        if file.suffix.lower() == ".gz" and file.with_suffix("") in files:
+            raise InputError(file, f"{file.stem} is beside it, so its text would count twice; keep one of them")
+    return DomainFolder(folder, tuple(sorted(files)), tuple(file for file in found if file not in files))
+
+
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    # Corpora are often put together from links, which may lead back to a folder already read.
+    if (real := os.path.realpath(folder)) not in seen:
+        seen.add(real)
+        for entry in _entries(folder):
+            yield from _walk(entry, seen) if entry.is_dir() else [entry]
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(folder, f"cannot be listed ({error.strerror}); expected {_LAYOUT}") from error
+    entries = [e for e in entries if not e.name.startswith((".", "~$")) and e.name.lower() not in _LITTER]
+    for entry in entries:
+        # It may have been a whole domain, on a disk that is not mounted.
+        if not os.path.exists(entry):
+            raise InputError(entry, "is a broken link, or out of reach")
+    return entries
+
+
+def _suffix(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def _text_file(file: Path) -> Iterator[str]:
+    lines, size = [], 0
+    for number, line in read_lines(file):
+        size += len(line) + 1
+        if size > MAX_LINE_CHARACTERS + 1:
+            cause = f"a text file is one document, and this passes the limit of {MAX_LINE_CHARACTERS:,} characters"
+            raise InputError(file, f"{cause}; split it, or use JSON Lines", line=number)
+        if lines or line.strip():
+            lines.append(line)
+    # Editors differ on the blank lines and the newline that they leave at the end.
+    while lines and not lines[-1].strip():
+        lines.pop()
+    yield "\n".join(lines)
+
+
+def _json_lines(file: Path) -> Iterator[str]:
+    for number, line in read_lines(file):
+        if line.strip():
+            try:
+                yield _text_field(line)
+            except ValueError as error:
+                raise InputError(file, str(error), line=number) from error
+
+
+def _text_field(line: str) -> str:
+    expected = 'expected one {"text": "..."} on each line'
+    try:
+        # Objects come back as tuples of pairs, which keeps a repeated field in view.
+        record = json.loads(line, object_pairs_hook=tuple, strict=False)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')}); {expected}") from error
+    except RecursionError as error:
+        raise ValueError(f"nested too deeply; {expected}") from error
+    if not isinstance(record, tuple):
+        raise ValueError(f"not a JSON object; {expected}")
+    texts = [value for name, value in record if name == "text"]
+    if len(texts) != 1:
+        names = [name[:40] for name, _ in record[:10]]
+        raise ValueError(f'{len(texts) or "no"} "text" fields among {names}; {expected}')
+    if not isinstance(text := texts[0], str):
+        raise ValueError(f'"text" is not a string; {expected}')
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f'"text" has half of a surrogate pair, {text[error.start]!a}, which is not text') from error
+    return text
