@@ -1,3 +1,46 @@
 """Cross-entropy per domain, and guarded updates of a data mixture."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from domainloss._warnings import DomainLossWarning
+    from domainloss.data import EvalLoader, MixtureLoader
+    from domainloss.kernels import token_losses
+    from domainloss.metrics import DomainCrossEntropy, DomainResult, Report, RunningLoss
+    from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule
+
+__all__ = [
+    "Decision",
+    "DomainCrossEntropy",
+    "DomainLossWarning",
+    "DomainResult",
+    "EvalLoader",
+    "ExcessLoss",
+    "Guard",
+    "Mixer",
+    "MixtureLoader",
+    "Report",
+    "Rule",
+    "RunningLoss",
+    "token_losses",
+]
+
+_MODULES = ("_warnings", "kernels", "metrics", "mixing", "data")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Names load on first use, so that the command line can answer without waiting for torch.
+        if name in __all__:
+            for module in _MODULES:
+                if (value := getattr(import_module(f"domainloss.{module}"), name, None)) is not None:
+                    globals()[name] = value
+                    return value
+        raise AttributeError(f"module 'domainloss' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

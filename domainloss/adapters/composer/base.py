@@ -1,0 +1,49 @@
+"""What all of our Composer callbacks do."""
+
+from composer import Callback, Logger, State
+
+from domainloss._checks import listed
+from domainloss.adapters.composer.logs import drop_no_data
+from domainloss.data import MixtureLoader
+
+
+class DomainCallback(Callback):
+    """Keeps ``NO_DATA`` out of the logs and a ``MixtureLoader`` in step, and knows which evals were scheduled."""
+
+    def __init__(self) -> None:
+        self._fitting = False
+        self._in_scheduled_eval = False
+
+    def init(self, state: State, logger: Logger) -> None:
+        drop_no_data(state, logger)
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self._fitting = True
+        loader = state.train_dataloader
+        if isinstance(loader, MixtureLoader):
+            # The loader knows its own position. Composer would otherwise skip batches to find it again.
+            state.dataset_resumption["train"] = True
+            if state.dataloader_len is not None:
+                loader.epoch_batches = int(state.dataloader_len)  # `train_subset_num_batches` ends epochs too
+            loader._continue_epoch_at(int(state.timestamp.batch_in_epoch))
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        # Composer evaluates once more after this. Mixing on that eval would make a split run differ from a whole one.
+        self._fitting = False
+
+    def eval_before_all(self, state: State, logger: Logger) -> None:
+        self._in_scheduled_eval = self._fitting
+
+    def eval_after_all(self, state: State, logger: Logger) -> None:
+        self._in_scheduled_eval = False
+
+    def eval_standalone_start(self, state: State, logger: Logger) -> None:
+        self._in_scheduled_eval = False
+
+    def _require_evaluator(self, state: State, label: str) -> None:
+        labels = [evaluator.label for evaluator in state.evaluators]
+        if label not in labels:
+            raise ValueError(
+                f"{type(self).__name__} needs an evaluator labelled {label!r}, but the Trainer has {listed(labels)}. "
+                f"Pass `eval_dataloader=Evaluator(label={label!r}, ...)`."
+            )

@@ -1,0 +1,200 @@
+"""Per-domain losses in a Composer run's logs, with no edit to the model."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from composer import Logger, State
+from torch import Tensor
+
+from domainloss._checks import VERSION_KEY, check_stored, listed
+from domainloss._warnings import Backoff
+from domainloss.adapters.composer.base import DomainCallback
+from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
+from domainloss.data.base import DomainLoader
+from domainloss.kernels import check_backend
+from domainloss.metrics import Report, RunningLoss
+from domainloss.metrics.domains import Domains
+from domainloss.metrics.no_data import NO_DATA
+from domainloss.metrics.report import warn_non_finite
+from domainloss.metrics.running import pack_losses, unpack_losses
+
+_METRIC = "DomainTokens"
+_NEVER_FED = (
+    "The model never fed DomainLossMonitor's metric. Its `update_metric(batch, outputs, metric)` has to call "
+    "`metric.update(logits, labels)`, with shifted labels, on every metric that it is given. A HuggingFaceModel needs "
+    "`use_logits=True`."
+)
+
+
+class DomainLossMonitor(DomainCallback):
+    """Logs each domain's loss and token count, for every training step and every eval.
+
+    Args:
+        domains: The names. With a loader that is not ours, the batch's ids index this list.
+        domain_key: Where a batch holds its domain ids, one per row or one per input token.
+        window: The steps over which the running loss is taken. ``None`` is the whole run.
+        evaluators: The labels of the evaluators to watch, if some have no domains. By default, all.
+        ignore_index: The label of tokens that are not scored.
+        backend: As for ``DomainCrossEntropy``.
+
+    Attributes:
+        reports: The latest ``Report`` under ``"train"`` and under each evaluator's label.
+    """
+
+    def __init__(
+        self,
+        domains: Iterable[str],
+        domain_key: str = "domain",
+        window: int | None = 100,
+        *,
+        evaluators: Sequence[str] | None = None,
+        ignore_index: int = -100,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        check_backend(backend)
+        if isinstance(evaluators, str):
+            raise TypeError(f"Expected `evaluators` to be a list of labels, but got the string {evaluators!r}.")
+        self._domains = Domains(domains)
+        self.domains, self.domain_key = self._domains.names, domain_key
+        self.reports: dict[str, Report] = {}
+        self._evaluators = None if evaluators is None else list(evaluators)
+        self._ignore_index, self._backend = ignore_index, backend
+        self._running = self._running_before_step = RunningLoss(window)
+        self._id_maps: dict[str, Tensor | None] = {}
+        self._eval_was_fed = False
+        self._eval_retry: tuple[object, Tensor] | None = None
+        self._backoff = Backoff()
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        super().fit_start(state, logger)
+        for label in self._evaluators or ():
+            self._require_evaluator(state, label)
+        for evaluator in state.evaluators:
+            if self._watches(evaluator.label):
+                self._id_map(evaluator.dataloader.dataloader)  # fails now, and not hours later at the first eval
+        if state.train_metrics is None:
+            state.train_metrics = {}
+        self._attach(state, state.train_metrics, "train", state.train_dataloader)
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        self._running_before_step = self._running
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._hand_over_ids(state, "train")
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        if self._metric(state, "train").metric.update_count == 0:
+            raise RuntimeError(_NEVER_FED)
+        report = self._log(state, logger, "train")
+        # This event comes again when a step is retried, and the step must enter the window once.
+        self._running = copy.copy(self._running_before_step)
+        self._running.add(report)
+        logger.log_metrics(_losses(self._running.report(), "metrics/train/", "_running_loss"))
+
+    def eval_start(self, state: State, logger: Logger) -> None:
+        if label := self._watched_label(state):
+            self._attach(state, state.eval_metrics.setdefault(label, {}), label, state.dataloader)
+
+    def eval_batch_start(self, state: State, logger: Logger) -> None:
+        self._eval_retry = None
+
+    def eval_before_forward(self, state: State, logger: Logger) -> None:
+        if label := self._watched_label(state):
+            self._undo_failed_attempt(state, label)
+            self._hand_over_ids(state, label)
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        if label := self._watched_label(state):
+            metric = self._metric(state, label)
+            # A rank whose only row was padding gets no update, so ask whether any rank had one.
+            self._eval_was_fed |= metric.metric.update_count > 0 or metric.report().overall.tokens > 0
+            if metric.microbatch is not None and not self._eval_was_fed:
+                raise RuntimeError(_NEVER_FED)
+            self._log(state, logger, label)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {VERSION_KEY: 1, "running": pack_losses(self._running)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_stored(state, "a DomainLossMonitor state", "running")
+        self._running = unpack_losses(state["running"], self._domains, self._running.window)
+
+    def _watches(self, label: str) -> bool:
+        return self._evaluators is None or label in self._evaluators
+
+    def _watched_label(self, state: State) -> str | None:
+        label = state.dataloader_label
+        return label if label is not None and self._watches(label) else None
+
+    def _metric(self, state: State, label: str) -> DomainTokens:
+        # Looked up each time, because the Trainer replaces its metrics with copies.
+        metrics: Any = state.train_metrics if label == "train" else state.eval_metrics[label]
+        metric: DomainTokens = metrics[_METRIC]
+        return metric
+
+    def _attach(self, state: State, metrics: dict[str, Any], label: str, loader: object) -> None:
+        if sum(isinstance(callback, DomainLossMonitor) for callback in state.callbacks) > 1:
+            raise ValueError("A Trainer takes one DomainLossMonitor: two would share a metric and a checkpoint entry.")
+        if getattr(_model(state), "use_logits", True) is False:
+            raise RuntimeError(_NEVER_FED)
+        self._id_maps[label] = self._id_map(loader)
+        metrics[_METRIC] = DomainTokens(self.domains, self._ignore_index, self._backend)
+
+    def _id_map(self, loader: object) -> Tensor | None:
+        """From the ids of one of our loaders to the monitor's."""
+        if not isinstance(loader, DomainLoader):
+            return None
+        if loader.domain_key != self.domain_key:
+            raise ValueError(
+                f"The {type(loader).__name__} has domain_key={loader.domain_key!r}, but DomainLossMonitor has "
+                f"domain_key={self.domain_key!r}. Give both the same."
+            )
+        what = f"The {type(loader).__name__}, which DomainLossMonitor's `domains` must cover,"
+        ids = [self._domains.id_of(name, what) for name in loader.domains]
+        return None if loader.domains == self.domains else torch.tensor(ids)
+
+    def _hand_over_ids(self, state: State, label: str) -> None:
+        batch = state.batch
+        if not isinstance(batch, Mapping) or self.domain_key not in batch:
+            found = f"its keys are {listed(batch)}" if isinstance(batch, Mapping) else f"it is a {type(batch).__name__}"
+            other = "" if label == "train" else " To skip this evaluator, list the others in `evaluators`."
+            raise ValueError(
+                f"DomainLossMonitor needs domain ids under {self.domain_key!r} in each batch of {label!r}, but {found}. "
+                f"Add them in the dataset or collator, or set `domain_key` to where they are.{other}"
+            )
+        ids = batch[self.domain_key]
+        if (id_map := self._id_maps[label]) is not None:
+            id_map = self._id_maps[label] = id_map.to(ids.device)
+            ids = id_map[ids]
+        inputs = batch.get("labels", batch.get("input_ids"))
+        length = inputs.shape[1] if isinstance(inputs, Tensor) and inputs.ndim == 2 else None
+        model_shifts = getattr(_model(state), "shift_labels", True) is not False
+        self._metric(state, label).microbatch = Microbatch(ids, length, model_shifts)
+
+    def _undo_failed_attempt(self, state: State, label: str) -> None:
+        """Out of memory in eval, Composer starts the batch again in smaller parts, and resets no metric."""
+        evaluator = next(each for each in reversed(state.evaluators) if each.label == label)
+        if evaluator.auto_microbatching:
+            metric, size = self._metric(state, label).metric, evaluator.device_eval_microbatch_size
+            size_before, sums_before = self._eval_retry or (size, metric.sums.clone())
+            if size != size_before:
+                metric.sums.copy_(sums_before)
+            self._eval_retry = size, sums_before
+
+    def _log(self, state: State, logger: Logger, label: str) -> Report:
+        report = self.reports[label] = self._metric(state, label).report()
+        warn_non_finite(report, self._backoff, f" in {label!r} at batch {int(state.timestamp.batch)}")
+        values = _losses(report, f"metrics/{label}/", "_LanguageCrossEntropy")
+        logger.log_metrics(values | {f"metrics/{label}/{name}_tokens": report[name].tokens for name in report})
+        return report
+
+
+def _model(state: State) -> object:
+    return getattr(state.model, "module", state.model) if state.is_model_ddp else state.model
+
+
+def _losses(report: Report, prefix: str, suffix: str) -> dict[str, float]:
+    return {prefix + name + suffix: NO_DATA if (loss := report[name].loss) is None else loss for name in report}

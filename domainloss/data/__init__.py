@@ -1,0 +1,6 @@
+"""Loaders over one map-style dataset per domain."""
+
+from domainloss.data.eval_loader import EvalLoader
+from domainloss.data.mixture_loader import MixtureLoader
+
+__all__ = ["EvalLoader", "MixtureLoader"]

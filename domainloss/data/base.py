@@ -1,0 +1,113 @@
+"""What both loaders share: the datasets behind one index, collation that adds the ids, and the rank-aware sampler."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
+
+from domainloss._checks import as_integer
+from domainloss._ranks import world
+from domainloss.metrics.domains import Domains
+
+
+class Ticket(NamedTuple):
+    """What a sampler sends to the workers for each sample."""
+
+    domain: int
+    sample: int
+    padding: bool = False
+
+
+class DomainDatasets(Dataset[tuple[Ticket, Any]]):
+    def __init__(self, datasets: Mapping[str, Any]) -> None:
+        if not isinstance(datasets, Mapping):
+            raise TypeError(f"Expected `datasets` to map each name to a dataset, but got {type(datasets).__name__}.")
+        self.names = Domains(datasets, "`datasets`").names
+        self.datasets = list(datasets.values())
+        for name, dataset in datasets.items():
+            if isinstance(dataset, IterableDataset | str) or not all(
+                hasattr(dataset, method) for method in ("__len__", "__getitem__")
+            ):
+                raise TypeError(
+                    f"Expected the dataset of {name!r} to be map-style, with `__len__` and `__getitem__`, but got "
+                    f"{type(dataset).__name__}. For MDS folders, use `domainloss.adapters.streaming.open_domains`."
+                )
+        self.sizes = [len(dataset) for dataset in self.datasets]
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    def __getitem__(self, ticket: Ticket) -> tuple[Ticket, Any]:
+        sample = self.datasets[ticket.domain][ticket.sample]
+        if not isinstance(sample, Mapping):
+            raise TypeError(
+                f"Expected the samples of {self.names[ticket.domain]!r} to be dicts, but sample {ticket.sample} is a "
+                f"{type(sample).__name__}."
+            )
+        return ticket, sample
+
+
+@dataclass(frozen=True)
+class Collate:
+    collate_fn: Callable[[list[Any]], Any] | None
+    domain_key: str
+
+    def __call__(self, items: Sequence[tuple[Ticket, Any]]) -> MutableMapping[str, Any]:
+        # Fresh dicts, since some collators edit their samples; and without a domain name, which many cannot batch.
+        samples = [{key: value for key, value in sample.items() if key != self.domain_key} for _, sample in items]
+        batch = (self.collate_fn or default_collate)(samples)
+        if not isinstance(batch, MutableMapping):
+            raise TypeError(f"Expected `collate_fn` to return a dict, but got {type(batch).__name__}.")
+        for key in ("input_ids", "labels"):
+            if key in batch and len(batch[key]) != len(items):
+                raise ValueError(
+                    f"Expected `collate_fn` to give one row per sample, but it made {len(batch[key])} rows of {key!r} "
+                    f"from {len(items)} samples, so their domains are unknown. Pack within each dataset instead."
+                )
+        batch[self.domain_key] = torch.tensor([ticket.domain for ticket, _ in items])
+        return batch
+
+
+class RankSampler(DistributedSampler[Any]):
+    """A ``DistributedSampler``, as Composer and Lightning require, that finds its rank when it is used."""
+
+    def __init__(self, dataset: DomainDatasets, process_group: Any) -> None:
+        self.dataset, self.process_group = dataset, process_group
+        self.epoch, self.seed, self.shuffle, self.drop_last = 0, 0, False, False
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return world(self.process_group).rank
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return world(self.process_group).size
+
+    def __iter__(self) -> Iterator[Ticket]:
+        raise NotImplementedError
+
+
+class DomainLoader(DataLoader[Any]):
+    """A loader whose batches hold, under ``domain_key``, ids that index ``domains``."""
+
+    def __init__(
+        self,
+        datasets: DomainDatasets,
+        sampler: RankSampler,
+        batch_size: int,
+        collate: Collate,
+        seed: int,
+        **kwargs: Any,
+    ) -> None:
+        for option, default in {"shuffle": False, "sampler": None, "batch_sampler": None, "in_order": True}.items():
+            if (value := kwargs.pop(option, None)) is not None and value is not default:
+                raise ValueError(f"{type(self).__name__} sets the order of samples itself: remove `{option}={value}`.")
+        if kwargs.get("generator") is None:
+            # Without a generator of its own, every iter() would advance the global one, and so change dropout.
+            kwargs["generator"] = torch.Generator().manual_seed((seed + sampler.rank) % 2**63)
+        batch_size = as_integer(batch_size, "`batch_size`", minimum=1)
+        super().__init__(datasets, batch_size=batch_size, sampler=sampler, collate_fn=collate, **kwargs)
+        self.domains = datasets.names
+        self.domain_key = collate.domain_key

@@ -1,0 +1,73 @@
+"""The order of one domain's samples: a pure function of seed, name and position, in constant memory.
+
+A resume depends on this order, so it is part of the stored format. That is why it uses no library's random generator,
+whose streams may change between versions.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+_BLOCK = 1024
+
+
+def permute(positions: Indices, size: int, key: str) -> Indices:
+    """Where ``positions`` go in the permutation of ``range(size)`` that ``key`` picks.
+
+    A Feistel network permutes the next power of four; a value that lands beyond ``size`` goes through it again.
+    """
+    round_keys = np.frombuffer(hashlib.blake2b(key.encode(errors="surrogatepass")).digest(), dtype="<u8")
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = np.uint64((1 << int(half)) - 1)
+    values = positions.astype(np.uint64)
+    walking = np.ones(len(values), dtype=bool)
+    while walking.any():
+        left, right = values[walking] >> half, values[walking] & mask
+        for round_key in round_keys:
+            mixed = (right ^ round_key) * np.uint64(0xBF58476D1CE4E5B9)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
+            left, right = right, left ^ (mixed >> (np.uint64(64) - half))
+        values[walking] = (left << half) | right
+        walking = values >= np.uint64(size)
+    return values.astype(np.int64)
+
+
+class SampleOrder:
+    """Each pass permutes the shards, then shuffles ``window`` of them at a time, so that few need to be at hand."""
+
+    def __init__(self, shard_sizes: Sequence[int], window: int, key: str) -> None:
+        self._sizes = np.array(shard_sizes, dtype=np.int64)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self.size = int(self._sizes.sum())
+        self._window, self._key = window, key
+        # Two of each: the prefetched position and the delivered one can be on either side of a boundary.
+        self._shards = lru_cache(maxsize=2)(self._permute_shards)
+        self._block = lru_cache(maxsize=2)(self._shuffle_block)
+
+    def __getitem__(self, drawn: int) -> int:
+        """The index of the sample that comes after ``drawn`` others."""
+        passes, position = divmod(drawn, self.size)
+        return self._block(passes, position // _BLOCK)[position % _BLOCK]
+
+    def _permute_shards(self, passes: int) -> tuple[Indices, Indices]:
+        """The shards in this pass's order, and the position at which each begins, with the end of the last."""
+        shards = permute(np.arange(len(self._sizes)), len(self._sizes), f"{self._key}/{passes}")
+        return shards, np.concatenate([[0], np.cumsum(self._sizes[shards])])
+
+    def _shuffle_block(self, passes: int, block: int) -> list[int]:
+        shards, edges = self._shards(passes)
+        positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.size))
+        windows = (np.searchsorted(edges, positions, side="right") - 1) // self._window
+        for window in np.unique(windows).tolist():
+            start, end = edges[window * self._window], edges[min((window + 1) * self._window, len(shards))]
+            inside = windows == window
+            key = f"{self._key}/{passes}/{window}"
+            positions[inside] = start + permute(positions[inside] - start, int(end - start), key)
+        slots = np.searchsorted(edges, positions, side="right") - 1
+        indices: list[int] = (self._starts[shards[slots]] + positions - edges[slots]).tolist()
+        return indices

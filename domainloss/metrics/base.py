@@ -1,0 +1,49 @@
+"""Where a metric of exact sums has to differ from torchmetrics' defaults."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from domainloss._ranks import sum_over_ranks
+
+
+def state_device(device: torch.device) -> torch.device:
+    """Where float64 state lives for inputs on ``device``. MPS has no float64, and meta would lose the values."""
+    return torch.device("cpu") if device.type in ("mps", "meta") else device
+
+
+class SumMetric(Metric):
+    """State that follows moves but never casts, and a ``compute`` that does its own reduction."""
+
+    is_differentiable = False
+    full_state_update = False
+    _sum_states: tuple[str, ...]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> "SumMetric":
+        self._move_to(fn(torch.zeros(1, device=self.device)).device)
+        return self
+
+    def _move_to(self, device: torch.device) -> None:
+        self._device = state_device(device)
+        for name in self._sum_states:
+            setattr(self, name, getattr(self, name).to(self._device))
+
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        # torchmetrics' wrapper warns when there was no update, which is a valid state here; gathers each state
+        # apart; and keeps a cache that lets one rank skip a collective which the others wait in.
+        return compute
+
+    def _total(self, local: Tensor, *, sync: bool) -> Tensor:
+        if not sync or self._is_synced or not self.distributed_available_fn():
+            return local
+        return self._sum_with(local, self.dist_sync_fn, self.process_group)
+
+    @staticmethod
+    def _sum_with(local: Tensor, gather: Callable[..., Any] | None, group: Any) -> Tensor:
+        if gather is None or gather is gather_all_tensors:
+            return sum_over_ranks(local, group)
+        return torch.stack(gather(local, group=group)).sum(dim=0)

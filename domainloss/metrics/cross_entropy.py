@@ -1,0 +1,216 @@
+"""The torchmetrics metric."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored
+from domainloss._warnings import Backoff
+from domainloss.kernels import accumulate, check_backend, check_labels, check_logits, token_losses
+from domainloss.kernels.layout import Column, Fault
+from domainloss.metrics.base import SumMetric, state_device
+from domainloss.metrics.domains import Domains
+from domainloss.metrics.inputs import DomainIds, as_rows, check_losses, token_bytes, token_domain_ids
+from domainloss.metrics.report import Report, warn_non_finite
+
+_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+class DomainCrossEntropy(SumMetric):
+    """Cross-entropy per domain, in nats per token, from one pass over the logits.
+
+    Some fused losses (Liger, Unsloth) overwrite the logits with gradients. With those, use ``update_losses``.
+
+    Args:
+        domains: The names. An id is a position in this list. Names with ``/`` roll up in the report.
+        ignore_index: The label of tokens that are not scored.
+        shift_labels: Whether position t predicts ``labels[..., t + 1]``.
+        backend: ``auto``, ``triton``, ``numba`` or ``torch``.
+        kwargs: Those of ``torchmetrics.Metric``, such as ``process_group``.
+
+    Example:
+        >>> metric = DomainCrossEntropy(["book", "github"])
+        >>> metric.update(torch.zeros(2, 3, 4), torch.zeros(2, 3, dtype=torch.long), "book")
+        >>> metric.compute()
+        {'book': tensor(1.3863)}
+        >>> metric.report()["github"].status
+        'no_data'
+    """
+
+    higher_is_better = False
+    plot_lower_bound = 0.0
+    _sum_states = ("sums",)
+    header: Tensor
+    sums: Tensor
+
+    def __init__(
+        self,
+        domains: Iterable[str],
+        ignore_index: int = -100,
+        shift_labels: bool = False,
+        backend: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_backend(backend)
+        self._domains = Domains(domains)
+        self.ignore_index = as_integer(ignore_index, "`ignore_index`")
+        self.shift_labels = bool(shift_labels)
+        self.backend = backend
+        self._backoff = Backoff()
+        # The header labels stored state. As the first state, it also keeps a MetricCollection from merging two
+        # instances with different settings whose sums happen to agree after the first batch.
+        header = {
+            VERSION_KEY: 1,
+            "domains": self.domains,
+            "ignore_index": self.ignore_index,
+            "shift": self.shift_labels,
+        }
+        encoded = torch.frombuffer(bytearray(json.dumps(header).encode()), dtype=torch.uint8).clone()
+        self.add_state("header", encoded, dist_reduce_fx="max")
+        sums = torch.zeros(len(self.domains) + 1, len(Column), dtype=torch.float64, device="cpu")
+        self.add_state("sums", sums, dist_reduce_fx="sum")
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        return self._domains.names
+
+    def update(self, logits: Tensor, labels: Tensor, domain_ids: DomainIds, num_bytes: Tensor | None = None) -> None:
+        """Score a batch.
+
+        Args:
+            logits: [..., length, vocabulary], in float32, bfloat16 or float16.
+            labels: [..., length].
+            domain_ids: A tensor with an id per row or per token, a list of names or ids per row, or one name.
+            num_bytes: The UTF-8 bytes of each label, for bits per byte.
+        """
+        check_logits(logits, labels)
+        ids, sizes = token_domain_ids(domain_ids, labels, self._domains), token_bytes(num_bytes, labels)
+        losses = token_losses(
+            logits, labels, ignore_index=self.ignore_index, shift_labels=self.shift_labels, backend=self.backend
+        )
+        self._add(losses, labels, ids, sizes, vocab_size=logits.shape[-1])
+
+    def update_losses(
+        self, losses: Tensor, labels: Tensor, domain_ids: DomainIds, num_bytes: Tensor | None = None
+    ) -> None:
+        """Like ``update``, for token losses that are already there, laid out as ``token_losses`` returns them."""
+        check_labels(labels)
+        check_losses(losses, labels)
+        ids, sizes = token_domain_ids(domain_ids, labels, self._domains), token_bytes(num_bytes, labels)
+        self._add(losses.detach(), labels, ids, sizes, vocab_size=None)
+
+    def _add(self, losses: Tensor, labels: Tensor, ids: Tensor, sizes: Tensor | None, vocab_size: int | None) -> None:
+        device = state_device(losses.device)
+        if self.sums.device != device:
+            self._move_to(device)
+        accumulate(
+            self.sums,
+            as_rows(losses).to(device),
+            as_rows(labels).to(device),
+            ids.to(device),
+            None if sizes is None else sizes.to(device),
+            vocab_size=vocab_size,
+            ignore_index=self.ignore_index,
+            shift_labels=self.shift_labels,
+            backend=self.backend,
+        )
+        # Reading the count inside torch.compile would compile anew for each of its values.
+        self._update_count = 1 if _is_compiling() else self._update_count + 1
+
+    def report(self) -> Report:
+        """The results so far, over all ranks. Every rank must call it: it is one collective and one host sync."""
+        return self._report(self._total(self.sums, sync=self.sync_on_compute))
+
+    def compute(self) -> dict[str, Tensor]:
+        """The loss of each domain that has data, over all ranks. Every rank must call it."""
+        return self._scalars(self.report())
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """``update``, returning the losses of this batch alone."""
+        if self._is_synced:
+            raise RuntimeError("The metric is synced. Call `unsync()` before giving it another batch.")
+        earlier, self.sums = self.sums, torch.zeros_like(self.sums)
+        try:
+            self.update(*args, **kwargs)
+        finally:
+            batch, self.sums = self.sums, earlier.to(self.sums.device)
+        self.sums.add_(batch)
+        # One rank raising alone would leave the others waiting, so there a fault waits for the next reduction.
+        alone = not self.dist_sync_on_step and self.distributed_available_fn()
+        values = self._scalars(self._report(self._total(batch, sync=self.dist_sync_on_step), check=not alone))
+        self._forward_cache = values  # type: ignore[assignment]
+        return values
+
+    def reset(self) -> None:
+        sums = self.sums
+        super().reset()
+        self.sums = sums.zero_()  # in place: a captured CUDA graph keeps adding to this memory
+
+    def _report(self, sums: Tensor, *, check: bool = True) -> Report:
+        table = sums.cpu().numpy().copy()
+        expectations = {
+            Fault.LABEL: f"`labels` to be from 0 to the vocabulary size - 1, or `ignore_index` ({self.ignore_index})",
+            Fault.DOMAIN_ID: f"`domain_ids` to be from 0 to {len(self.domains) - 1}",
+            Fault.NUM_BYTES: "`num_bytes` to be at least 0",
+        }
+        faults = [
+            f"Expected {expected}, but {table[-1, fault]:.0f} scored token(s) had a value out of range."
+            for fault, expected in expectations.items()
+            if table[-1, fault]
+        ]
+        if faults and check:
+            raise ValueError(" ".join([*faults, "Fix the input, and call `reset()` to go on with this metric."]))
+        return Report(self._domains, table[:-1])
+
+    def _scalars(self, report: Report) -> dict[str, Tensor]:
+        warn_non_finite(report, self._backoff)
+        losses = report._losses()
+        values = torch.tensor(list(losses.values()), dtype=torch.float32, device=self.sums.device)
+        return dict(zip(losses, values.unbind(), strict=True))
+
+    def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
+        # torchmetrics' wrapper would count an update that was refused.
+        return functools.wraps(update)(lambda *args, **kwargs: update(*args, **kwargs))
+
+    def _sync_dist(self, dist_sync_fn: Callable[..., Any] | None = None, process_group: Any = None) -> None:
+        self.sums = self._sum_with(self.sums, dist_sync_fn, process_group or self.process_group).clone()
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        self.sums.add_(self._matched(incoming_state["header"], incoming_state["sums"]))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "sums" in state_dict:
+            if prefix + "header" not in state_dict:
+                raise ValueError(f"Cannot read the metric state: it has '{prefix}sums' but no '{prefix}header'.")
+            self.sums.copy_(self._matched(state_dict.pop(prefix + "header"), state_dict.pop(prefix + "sums")))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _matched(self, header: Tensor, sums: Tensor) -> Tensor:
+        """Another instance's sums, in this one's order of domains."""
+        stored = json.loads(bytes(header.to(torch.uint8).tolist()))
+        check_stored(stored, "a metric state", "domains")
+        check_same_names(stored["domains"], self.domains, "the metric state")
+        if sums.shape != self.sums.shape or sums.dtype != torch.float64:
+            raise ValueError(
+                f"Expected the metric state's sums to be float64 of shape {tuple(self.sums.shape)}, but got "
+                f"{sums.dtype} of shape {tuple(sums.shape)}."
+            )
+        ids = Domains(stored["domains"]).ids
+        return sums[[*(ids[name] for name in self.domains), -1]].to(self.sums.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # State made in inference mode, as by a reset in a validation loop, could not be added to outside it.
+        if name == "sums" and value.is_inference():
+            with torch.inference_mode(False):
+                value = value.clone()
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        with torch.inference_mode(False):
+            self.sums = self.sums.clone()  # a shallow copy gets sums of its own too

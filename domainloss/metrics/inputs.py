@@ -1,0 +1,87 @@
+"""From the forms in which users give ids and bytes to the [rows, length] tensors that the kernels take."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainloss._checks import as_integer
+from domainloss.metrics.domains import Domains
+
+DomainIds = Tensor | Sequence[str] | Sequence[int] | str
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def as_rows(values: Tensor) -> Tensor:
+    """The last dimension is the sequence, so one-dimensional labels are one packed row."""
+    if values.ndim == 2:
+        return values
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1] if values.ndim else 1)
+
+
+def token_domain_ids(domain_ids: DomainIds, labels: Tensor, domains: Domains) -> Tensor:
+    """An id for every label, as [rows, length]. Ids per row are expanded without a copy."""
+    rows = as_rows(labels)
+    if isinstance(domain_ids, str):
+        return torch.full((1, 1), domains.id_of(domain_ids, "`domain_ids`"), device=labels.device).expand(rows.shape)
+    ids = domain_ids if isinstance(domain_ids, Tensor) else _from_list(domain_ids, domains)
+    _check_integers(ids, "domain_ids")
+    ids = ids.to(labels.device)
+    if ids.shape == labels.shape:
+        return as_rows(ids)
+    if ids.shape in (labels.shape[:-1], (*labels.shape[:-1], 1)):
+        return ids.reshape(-1, 1).expand(rows.shape)
+    hint = " Pass labels as [rows, length], not flattened." if labels.ndim == 1 else ""
+    raise ValueError(
+        f"Expected `domain_ids` to have one id per row, shape {tuple(labels.shape[:-1])}, or one per token, shape "
+        f"{tuple(labels.shape)}, but got shape {tuple(ids.shape)}.{hint}"
+    )
+
+
+def token_bytes(num_bytes: Tensor | None, labels: Tensor) -> Tensor | None:
+    if num_bytes is None:
+        return None
+    _check_like_labels(num_bytes, labels, "num_bytes")
+    _check_integers(num_bytes, "num_bytes")
+    return as_rows(num_bytes.to(labels.device))
+
+
+def check_losses(losses: Tensor, labels: Tensor) -> None:
+    _check_like_labels(losses, labels, "losses")
+    if not losses.is_floating_point():
+        raise TypeError(f"Expected `losses` to have a floating-point dtype, but got {losses.dtype}.")
+
+
+def _from_list(items: Any, domains: Domains) -> Tensor:
+    if isinstance(items, np.ndarray):
+        if items.dtype.kind in "iu":
+            return torch.from_numpy(items.astype(np.int64))
+        items = items.tolist()
+    if not isinstance(items, Sequence) or isinstance(items, bytes):
+        raise TypeError(
+            f"Expected `domain_ids` to be a tensor, a list of names or ids, or one name, but got {items!r}."
+        )
+    ids = [
+        domains.id_of(item, "`domain_ids`") if isinstance(item, str) else as_integer(item, "an id in `domain_ids`")
+        for item in items
+    ]
+    return torch.tensor(ids, dtype=torch.int64, device="cpu")
+
+
+def _check_integers(values: Tensor, what: str) -> None:
+    if values.dtype not in _INTEGERS:
+        raise TypeError(f"Expected `{what}` to have an integer dtype, but got {values.dtype}.")
+
+
+def _check_like_labels(values: Tensor, labels: Tensor, what: str) -> None:
+    if not isinstance(values, Tensor):
+        raise TypeError(f"Expected `{what}` to be a tensor, but got {type(values).__name__}.")
+    if values.shape != labels.shape:
+        raise ValueError(
+            f"Expected `{what}` to have one value per label, shape {tuple(labels.shape)}, but got shape "
+            f"{tuple(values.shape)}."
+        )

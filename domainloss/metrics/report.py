@@ -1,0 +1,157 @@
+"""The results of all domains at one moment."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from domainloss._checks import VERSION_KEY, check_same_names, check_stored
+from domainloss._warnings import Backoff
+from domainloss.kernels.layout import Column
+from domainloss.metrics.domains import Domains
+from domainloss.metrics.result import DomainResult, Sums, result_of
+
+_LOSS_COLUMNS = (Column.LOSS, Column.LOSS_SQUARED, Column.LOSS_BY_TOKENS)
+
+
+class Report:
+    """A snapshot of a metric. Index it by domain or roll-up, iterate over its domains, add it to another, print it.
+
+    Reports come from ``DomainCrossEntropy.report``, ``RunningLoss.report`` and ``Report.from_dict``.
+    """
+
+    def __init__(self, domains: Domains | None, sums: Sums) -> None:
+        # Without domains it is the report of an empty running window, where any name has no data.
+        self._domains = domains
+        self._sums = sums
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        return self._domains.names if self._domains else ()
+
+    def __getitem__(self, name: str) -> DomainResult:
+        members = self._domains.members(name) if self._domains else []
+        return result_of(self._sums[members].sum(axis=0))
+
+    def __contains__(self, name: object) -> bool:
+        return self._domains is not None and (name in self._domains.ids or name in self._domains.roll_ups)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.domains)
+
+    def __len__(self) -> int:
+        return len(self.domains)
+
+    @property
+    def overall(self) -> DomainResult:
+        """The result over all tokens."""
+        return result_of(self._sums.sum(axis=0))
+
+    @property
+    def macro(self) -> float | None:
+        """The mean of the losses of the domains that have data."""
+        losses = self._losses()
+        return sum(losses.values()) / len(losses) if losses else None
+
+    @property
+    def worst(self) -> str | None:
+        """The domain with the highest loss; a non-finite one comes first."""
+        losses = self._losses()
+        return max(losses, key=lambda name: math.inf if math.isnan(losses[name]) else losses[name], default=None)
+
+    def _losses(self) -> dict[str, float]:
+        present = np.flatnonzero(self._sums[:, Column.TOKENS])
+        return {self.domains[i]: loss for i in present if (loss := result_of(self._sums[i]).loss) is not None}
+
+    def _sums_in_order_of(self, other: "Report") -> Sums:
+        if self.domains == other.domains or self._domains is None:
+            return self._sums
+        check_same_names(self.domains, other.domains, "the added report")
+        return self._sums[[self._domains.ids[name] for name in other.domains]]
+
+    def __add__(self, other: "Report") -> "Report":
+        if not isinstance(other, Report):
+            return NotImplemented
+        if not self.domains or not other.domains:
+            return self if self.domains else other
+        return Report(self._domains, self._sums + other._sums_in_order_of(self))
+
+    def __radd__(self, other: int) -> "Report":
+        return self if other == 0 else NotImplemented  # sum() starts at 0
+
+    def __eq__(self, other: object) -> bool:
+        return self.to_dict() == other.to_dict() if isinstance(other, Report) else NotImplemented
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON: non-finite values are the strings ``"nan"`` and ``"inf"``."""
+        domains = {
+            name: {**_fields(result_of(row)), "sums": {c.name.lower(): _strict(float(row[c])) for c in Column}}
+            for name, row in zip(self.domains, self._sums, strict=True)
+        }
+        return {
+            VERSION_KEY: 1,
+            "domains": domains,
+            "overall": _fields(self.overall),
+            "macro": _strict(self.macro),
+            "worst": self.worst,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Report":
+        """The report that ``to_dict`` described. Only the sums are read; the rest follows from them."""
+        check_stored(stored, "a report", "domains")
+        entries = stored["domains"]
+        if not isinstance(entries, Mapping):
+            raise ValueError(f"Expected a report's 'domains' to be a mapping, but got {type(entries).__name__}.")
+        sums = np.array([_stored_row(name, entry) for name, entry in entries.items()]).reshape(-1, len(Column))
+        return cls(Domains(entries, "the report") if entries else None, sums)
+
+    def __repr__(self) -> str:
+        names = [*self.domains, *(self._domains.roll_ups if self._domains else ())]
+        rows = [["domain", "loss", "stderr", "perplexity", "bits/byte", "tokens"]]
+        rows += [_table_row(name, self[name]) for name in names] + [_table_row("(overall)", self.overall)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+
+
+def warn_non_finite(report: Report, backoff: Backoff, where: str = "") -> None:
+    for index in np.flatnonzero(report._sums[:, Column.NON_FINITE_TOKENS]):
+        name = report.domains[index]
+        result = report[name]
+        backoff.warn(
+            name,
+            f"Domain {name!r} has a non-finite loss{where}: {result.non_finite_tokens} of {result.tokens} scored "
+            "tokens gave NaN or infinity. This is not missing data. Check the weights, the precision and the samples.",
+        )
+
+
+def _strict(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _fields(result: DomainResult) -> dict[str, Any]:
+    return {field: _strict(value) for field, value in asdict(result).items()}
+
+
+def _stored_row(name: str, entry: Any) -> list[float]:
+    row = []
+    for column in Column:
+        where = f"the sum {column.name.lower()!r} of domain {name!r} in the report"
+        try:
+            value = float(entry["sums"][column.name.lower()])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise ValueError(f"Expected {where} to be a number, but it is missing or something else.") from None
+        if column not in _LOSS_COLUMNS and not (value >= 0 and value.is_integer()):
+            raise ValueError(f"Expected {where} to be a count, but got {value}.")
+        row.append(value)
+    return row
+
+
+def _table_row(name: str, result: DomainResult) -> list[str]:
+    def cell(value: float | None) -> str:
+        return "-" if value is None or math.isnan(value) else f"{value:.4f}" if value < 1e6 else f"{value:.3e}"
+
+    loss = {"ok": cell(result.loss), "no_data": "no data", "non_finite": "NaN"}[result.status]
+    return [name, loss, cell(result.stderr), cell(result.perplexity), cell(result.bits_per_byte), f"{result.tokens:,}"]

@@ -1,0 +1,7 @@
+"""From eval losses to sampling proportions."""
+
+from domainloss.mixing.guard import Guard
+from domainloss.mixing.mixer import Decision, Mixer
+from domainloss.mixing.rules import ExcessLoss, Rule
+
+__all__ = ["Decision", "ExcessLoss", "Guard", "Mixer", "Rule"]

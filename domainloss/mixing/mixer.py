@@ -1,0 +1,164 @@
+"""The proportions of a run, and their guarded update."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, SupportsFloat
+
+from domainloss._checks import VERSION_KEY, as_float, check_same_names, check_stored, listed
+from domainloss._warnings import Backoff, warn
+from domainloss.metrics import DomainResult, Report
+from domainloss.metrics.domains import Domains, by_name, normalised
+from domainloss.metrics.no_data import NO_DATA
+from domainloss.mixing.guard import Guard, Hold, hold, limit, within_bounds
+from domainloss.mixing.rules import ExcessLoss, Rule
+
+_CLIMB_UPDATES = 10
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The new proportions. ``held`` and ``limited`` map a domain's name to the reason."""
+
+    proportions: dict[str, float]
+    held: dict[str, str]
+    limited: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Climb:
+    """An unbroken series of updates that raised a domain which was above its target."""
+
+    updates: int
+    first_share: float
+    first_excess: float
+
+
+class Mixer:
+    """Turns losses into proportions that are always finite, within their bounds, and sum to 1.
+
+    Example:
+        >>> mixer = Mixer({"cc": 0.5, "code": 0.3, "wiki": 0.2}, ExcessLoss({"cc": 2.0, "code": 1.0, "wiki": 2.0}))
+        >>> decision = mixer.update({"code": 1.2, "wiki": 2.0})
+        >>> decision.proportions["cc"], decision.held
+        (0.5, {'cc': 'no data'})
+    """
+
+    def __init__(self, proportions: Mapping[str, float], rule: Rule, guard: Guard | None = None) -> None:
+        if not isinstance(proportions, Mapping):
+            raise TypeError(f"Expected `proportions` to be a mapping from name to share, but got {proportions!r}.")
+        self.rule, self.guard = rule, check_rule_and_guard(rule, guard)
+        self._domains = Domains(proportions, "`proportions`")
+        if isinstance(rule, ExcessLoss):
+            check_same_names(rule.target_loss, self._domains.names, "`target_loss`")
+        self._climbs: dict[str, _Climb] = {}
+        self._backoff = Backoff()
+        self.proportions = proportions
+
+    @property
+    def proportions(self) -> dict[str, float]:
+        return dict(self._proportions)
+
+    @proportions.setter
+    def proportions(self, proportions: Mapping[str, float]) -> None:
+        shares = normalised(by_name(proportions, self._domains.names, "`proportions`"))
+        self._proportions = within_bounds(self.guard, shares, "`proportions`")
+
+    def update(self, report: Report | Mapping[str, SupportsFloat | None]) -> Decision:
+        """Hold, propose and limit. In a mapping of losses, ``None`` or a missing name is no data."""
+        results = self._from_report(report) if isinstance(report, Report) else self._from_losses(report)
+        holds = {name: why for name, result in results.items() if (why := hold(self.guard, result))}
+        losses = {name: r.loss for name, r in results.items() if name not in holds and r.loss is not None}
+        free = {name: self._proportions[name] for name in losses}
+        limited: dict[str, str] = {}
+        self._warn_held(holds)
+        if len(free) > 1 and any(free.values()) and (proposal := self._propose(free, losses)):
+            shares, limited = limit(self.guard, free, proposal)
+            self._watch_climbs(shares, losses)
+            self._proportions.update(shares)
+        return Decision(self.proportions, {name: why.reason for name, why in holds.items()}, limited)
+
+    def state_dict(self) -> dict[str, Any]:
+        climbs = {name: asdict(climb) for name, climb in self._climbs.items()}
+        return {VERSION_KEY: 1, "proportions": self.proportions, "climbs": climbs}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_stored(state, "a mixer state", "proportions", "climbs")
+        check_same_names(state["proportions"], self._domains.names, "the mixer state")
+        climbs = {name: _Climb(**climb) for name, climb in state["climbs"].items()}
+        self.proportions = state["proportions"]
+        self._climbs = climbs
+
+    def _from_report(self, report: Report) -> dict[str, DomainResult]:
+        names = self._domains.names
+        # A report may cover more domains than are mixed, or fewer. Both at once is a misspelt name.
+        if any(name not in report for name in names):
+            prefixes = tuple(f"{name}/" for name in names)
+            if unknown := [name for name in report if name not in self._domains.ids and not name.startswith(prefixes)]:
+                raise ValueError(f"The report has the {self._domains.describe_unknown(unknown[0])}")
+        return {name: report[name] if name in report else DomainResult("no_data") for name in names}
+
+    def _from_losses(self, losses: Mapping[str, SupportsFloat | None]) -> dict[str, DomainResult]:
+        if not isinstance(losses, Mapping):
+            raise TypeError(f"Expected `report` to be a Report or a mapping from name to loss, but got {losses!r}.")
+        if self.guard.min_tokens > 1 or self.guard.max_stderr is not None:
+            raise ValueError(
+                "The guard's `min_tokens` or `max_stderr` needs counts, which a mapping of losses does not have. "
+                "Pass a Report, as from `metric.report()`."
+            )
+        results = dict.fromkeys(self._domains.names, DomainResult("no_data"))
+        for name, value in losses.items():
+            self._domains.id_of(name, "The mapping of losses")
+            if value is not None and value is not NO_DATA:
+                loss = as_float(value, f"the loss of {name!r}")
+                results[name] = DomainResult("ok" if math.isfinite(loss) else "non_finite", loss, tokens=1)
+        return results
+
+    def _propose(self, free: dict[str, float], losses: dict[str, float]) -> dict[str, float] | None:
+        proposal = by_name(self.rule.propose(dict(free), dict(losses)), list(free), "the rule's proposal")
+        weights = {name: as_float(weight, f"the proposal for {name!r}") for name, weight in proposal.items()}
+        if all(0 <= weight < math.inf for weight in weights.values()) and any(weights.values()):
+            return weights
+        self._backoff.warn(
+            "proposal",
+            f"The proportions stay as they are: {type(self.rule).__name__} proposed {listed(weights.items())}, but a "
+            "proposal must be finite, not negative and not all zero.",
+        )
+        return None
+
+    def _warn_held(self, holds: Mapping[str, Hold]) -> None:
+        due: dict[str, list[str]] = {}
+        for name, why in holds.items():
+            if self._backoff.due((name, why.cause)):
+                due.setdefault(why.remedy, []).append(f"{name} ({why.reason})")
+        for remedy, domains in due.items():
+            warn(f"These domains keep their share in this update: {listed(domains)}. {remedy}")
+
+    def _watch_climbs(self, shares: Mapping[str, float], losses: Mapping[str, float]) -> None:
+        if not isinstance(self.rule, ExcessLoss):
+            return
+        for name, share in shares.items():
+            before, target = self._proportions[name], self.rule.target_loss[name]
+            excess = losses[name] - target
+            climb = self._climbs.pop(name, _Climb(0, before, excess))
+            if share <= before or excess <= 0:
+                continue
+            climb = self._climbs[name] = replace(climb, updates=climb.updates + 1)
+            # Odds, so that a large share can count as climbing too, and a creep from smoothing does not.
+            odds_grew = share * (1 - climb.first_share) > 1.25 * climb.first_share * (1 - share)
+            if climb.updates % _CLIMB_UPDATES == 0 and odds_grew and excess > climb.first_excess / 2:
+                self._backoff.warn(
+                    ("climb", name),
+                    f"Domain {name!r} has climbed from {climb.first_share:.3g} to {share:.3g} in {climb.updates} "
+                    f"updates, and its loss is still {excess:.3g} above its target of {target:.4g}. That target may "
+                    "be out of reach: raise it, or set the guard's `cap`.",
+                )
+
+
+def check_rule_and_guard(rule: Rule, guard: Guard | None) -> Guard:
+    """Returns the guard, or the default one for ``None``."""
+    if isinstance(rule, type) or not callable(getattr(rule, "propose", None)):
+        raise TypeError(f"Expected `rule` to have a method `propose`, as ExcessLoss(...) has, but got {rule!r}.")
+    if guard is not None and not isinstance(guard, Guard):
+        raise TypeError(f"Expected `guard` to be a Guard, but got {guard!r}.")
+    return guard or Guard()

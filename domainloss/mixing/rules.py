@@ -1,0 +1,62 @@
+"""Rules propose proportions. The guard decides how much of a proposal is followed."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from domainloss._checks import as_finite
+from domainloss.metrics.domains import Domains
+
+
+class Rule(Protocol):
+    def propose(self, proportions: Mapping[str, float], losses: Mapping[str, float], /) -> dict[str, float]:
+        """Non-negative weights, on any scale, for the domains that are not held. Their losses are all finite."""
+
+
+@dataclass(frozen=True)
+class ExcessLoss:
+    """Samples more from the domains that are furthest above their target, as LLM-Shearing does.
+
+    Proposes ``(1 - smoothing) * softmax(ln p + step_size * (loss - target)) + smoothing / K`` for K domains.
+    With ``clip``, ``max(loss - target, 0)`` is used, as in its paper.
+
+    Example:
+        >>> rule = ExcessLoss({"cc": 2.0, "wiki": 2.0})
+        >>> round(rule.propose({"cc": 0.5, "wiki": 0.5}, {"cc": 2.2, "wiki": 1.8})["cc"], 6)
+        0.598678
+    """
+
+    target_loss: Mapping[str, float]
+    step_size: float = 1.0
+    smoothing: float = 1e-4
+    clip: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target_loss, Mapping):
+            raise TypeError(f"Expected `target_loss` to be a mapping from name to loss, but got {self.target_loss!r}.")
+        names = Domains(self.target_loss, "`target_loss`").names
+        targets = {name: as_finite(self.target_loss[name], f"`target_loss`[{name!r}]") for name in names}
+        object.__setattr__(self, "target_loss", targets)
+        object.__setattr__(self, "step_size", as_finite(self.step_size, "`step_size`", low=0))
+        object.__setattr__(self, "smoothing", as_finite(self.smoothing, "`smoothing`", low=0, high=1))
+
+    def propose(self, proportions: Mapping[str, float], losses: Mapping[str, float]) -> dict[str, float]:
+        scores = {}
+        for name, proportion in proportions.items():
+            excess = losses[name] - self.target_loss[name]
+            scores[name] = self._prior(proportion) + self.step_size * (max(excess, 0.0) if self.clip else excess)
+        top = max(scores.values())
+        weights = {name: math.exp(score - top) for name, score in scores.items()}
+        total = sum(weights.values())
+        return {name: (1 - self.smoothing) * w / total + self.smoothing / len(weights) for name, w in weights.items()}
+
+    def _prior(self, proportion: float) -> float:
+        return math.log(proportion) if proportion > 0 else -math.inf
+
+
+class Bandit(ExcessLoss):
+    """LLM-Shearing's ``bandit``: p in place of ln p, so it moves the proportions even when all are on target."""
+
+    def _prior(self, proportion: float) -> float:
+        return proportion
