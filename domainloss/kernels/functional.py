@@ -120,15 +120,20 @@ def _local(tensor: Any) -> Tensor:
 
 def _choose(backend: str, *tensors: Tensor) -> str:
     for tensor in tensors:
-        # The memory of such a tensor, if it has any, need not hold its values.
-        if tensor.is_neg() or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        if not _is_plain(tensor):
             if backend in ("auto", "torch"):
                 return "torch"
             raise TypeError(
-                f"backend {backend!r} reads memory directly, and got a {type(tensor).__name__} that computes its "
-                "values on demand; expected a plain tensor, or backend 'auto' or 'torch'"
+                f"backend {backend!r} reads memory directly, and got a {type(tensor).__name__} whose memory may "
+                "not hold its values; expected a plain tensor, or backend 'auto' or 'torch'"
             )
     return backends.resolve_backend(backend, tensors[0].device)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the memory at ``data_ptr()`` holds the tensor's values."""
+    wrapped = torch._is_functional_tensor(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor) is Tensor and not wrapped and not tensor.is_neg()
 
 
 def _empty_losses(logits: Tensor, labels: Tensor, *_: object) -> Tensor:

@@ -1,0 +1,384 @@
+"""The CPU backend: SIMD loops, built by Numba and cached on disk.
+
+The vector loops are written as LLVM IR, because the auto-vectoriser needs fast-math flags that would lose NaN and
+infinity. They stay in this file because Numba's cache notices edits only to the file that defines a kernel.
+"""
+
+# mypy: allow-untyped-decorators
+
+import contextlib
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from domainloss.kernels.layout import Column, Fault
+
+_FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
+_FORMATS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
+_LANES = 64  # several registers wide, so that independent chains hide each other's latency
+_CHUNK = 4096  # logits that stay in the L1 cache between the pass for the maximum and the pass for the sum
+_LOGITS_PER_CLAIM = 2**17
+_LOGITS_PER_THREAD = 2**19  # less work than this does not pay for waking a thread
+_LOWEST = float(np.finfo(np.float32).min)
+
+_I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_FLOATS, _INTS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
+
+
+def token_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int, shift_labels: bool) -> None:
+    """Fill ``out``, on as many threads as torch uses."""
+    targets = np.full(labels.shape, ignore_index, np.int64)
+    targets[:, : labels.shape[1] - shift_labels] = _array(labels[:, int(shift_labels) :], torch.int64)
+    losses, cursor = out.numpy(), np.zeros(1, np.int64)
+
+    def work() -> None:
+        # The closure keeps the logits alive, even if the caller is interrupted while other threads read them.
+        layout = (logits.data_ptr(), *(stride * logits.element_size() for stride in logits.stride()))
+        _fill_losses(*layout, logits.shape[2], _FORMATS[logits.dtype], targets, ignore_index, losses, cursor)
+
+    helpers = []
+    # The pool refuses work once the interpreter is exiting. Rows are claimed, not dealt, so none is left undone.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(min(torch.get_num_threads(), logits.numel() // _LOGITS_PER_THREAD) - 1):
+            helpers.append(_pool.submit(work))
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
+
+def accumulate(
+    sums: Tensor,
+    losses: Tensor,
+    labels: Tensor,
+    domain_ids: Tensor,
+    num_bytes: Tensor | None,
+    vocab_size: int | None,
+    ignore_index: int,
+) -> None:
+    """Add to ``sums``, in one thread: there is next to no work, and the order must be fixed."""
+    targets = _array(labels, torch.int64)
+    batch = np.zeros(sums.shape)
+    _add_batch(
+        batch,
+        _array(losses, torch.float64),
+        targets,
+        _array(domain_ids, torch.int64),
+        targets if num_bytes is None else _array(num_bytes, torch.int64),
+        num_bytes is not None,
+        2**63 - 1 if vocab_size is None else vocab_size - 1,
+        ignore_index,
+    )
+    sums.add_(torch.from_numpy(batch))
+
+
+def _array(tensor: Tensor, dtype: torch.dtype) -> Any:
+    # A copy, since numpy() would forbid the caller to resize their tensor ever after.
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).numpy()
+
+
+def _new_pool() -> None:
+    # Numba's own pools either abort after a fork or must not be entered from two threads. Threads start on demand.
+    global _pool
+    _pool = ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="domainloss")
+
+
+_pool: ThreadPoolExecutor
+_new_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_pool)
+
+
+def _floats(value: float) -> Any:
+    return ir.Constant(_FLOATS, [float(np.float32(value))] * _LANES)
+
+
+def _ints(value: int) -> Any:
+    return ir.Constant(_INTS, [value] * _LANES)
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_floats(0), value, _I32(0))
+    return builder.shuffle_vector(first, first, _ints(0))
+
+
+def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{_LANES}f32", _FLOATS, a, b, c)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    """The larger of the two, or ``b`` if either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _load(context: Any, builder: Any, address: Any, form: int) -> Any:
+    """One vector of logits, as float32."""
+    stored = _FLOATS if form == _FLOAT32 else ir.VectorType(_I16, _LANES)
+    raw = builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)
+    if form == _FLOAT32:
+        return raw
+    if form == _BFLOAT16:
+        return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _ints(16)), _FLOATS)
+    triple, _, features = context.codegen().magic_tuple()
+    if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), _LANES)), _FLOATS)
+    # Without an instruction for it, LLVM would call a routine that Numba does not link, and abort the process.
+    bits = builder.shl(builder.sext(raw, _INTS), _ints(13))
+    scaled = builder.fmul(builder.bitcast(builder.and_(bits, _ints(~0x70000000)), _FLOATS), _floats(2.0**112))
+    special = builder.icmp_signed("==", builder.and_(bits, _ints(0x0F800000)), _ints(0x0F800000))
+    return builder.select(special, builder.bitcast(builder.or_(bits, _ints(0x70000000)), _FLOATS), scaled)
+
+
+def _add_exp(builder: Any, total: Any, x: Any) -> Any:
+    """``total + exp(x)`` for ``x <= 0``. NaN comes through, and anything below -87.7 adds exactly 0."""
+    x = _larger(builder, _floats(-88), x)
+    # Adding this rounds x / ln 2 to an integer n, and leaves the exponent field of 2^n in the low bits.
+    magic, log2_e = _floats(1.5 * 2**23 + 127), _floats(math.log2(math.e))
+    rounded = _fma(builder, x, log2_e, magic)
+    fraction = _fma(builder, x, log2_e, builder.fsub(magic, rounded))
+    # 2^f = 1 + f * q(f) for |f| <= 1/2, within 3e-7.
+    nodes = np.cos(np.pi * (np.arange(32) + 0.5) / 32) / 2
+    highest, *coefficients = np.polyfit(nodes, (2**nodes - 1) / nodes, 4, w=abs(nodes) / 2**nodes)
+    power = _floats(highest)
+    for coefficient in (*coefficients, 1):
+        power = _fma(builder, power, fraction, _floats(coefficient))
+    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, _INTS), _ints(23)), _FLOATS)
+    return _fma(builder, power, scale, total)
+
+
+def _fold(context: Any, builder: Any, span: Any, initial: Any, step: Any, merge: Any, prefetch: bool = False) -> Any:
+    """Emit, for each format, a loop of ``step`` over a span of whole vectors; then ``merge`` the lanes into one."""
+    address, count, actual_form = span
+    state = cgutils.alloca_once_value(builder, initial)
+    for form in _FORMATS.values():
+        width = 4 if form == _FLOAT32 else 2
+        with (
+            builder.if_then(builder.icmp_signed("==", actual_form, _I64(form))),
+            cgutils.for_range(builder, builder.udiv(count, _I64(_LANES))) as loop,
+        ):
+            here = builder.add(address, builder.mul(loop.index, _I64(_LANES * width)))
+            for line in range(0, _LANES * width if prefetch else 0, 64):
+                ahead = builder.inttoptr(builder.add(here, _I64(_CHUNK * width + line)), _I8.as_pointer())
+                _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
+            builder.store(step(builder.load(state), _load(context, builder, here, form)), state)
+    vector = builder.load(state)
+    while (half := vector.type.count // 2) > 0:
+        masks = (ir.Constant(ir.VectorType(_I32, half), list(range(start, start + half))) for start in (0, half))
+        vector = merge(*(builder.shuffle_vector(vector, vector, mask) for mask in masks))
+    return builder.extract_element(vector, _I32(0))
+
+
+@intrinsic
+def _span_peak(typing_context: Any, address: Any, count: Any, form: Any, peak: Any) -> Any:
+    """The largest of ``peak`` and the logits that are not NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def keep(best: Any, x: Any) -> Any:
+            return _larger(builder, x, best)
+
+        return _fold(context, builder, arguments[:3], _splat(builder, arguments[3]), keep, keep)
+
+    return types.float32(types.int64, types.int64, types.int64, types.float32), generate
+
+
+@intrinsic
+def _span_sum(typing_context: Any, address: Any, count: Any, form: Any, peak: Any) -> Any:
+    """The sum of ``exp(logit - peak)``. It is the slow pass, so the next chunk is fetched meanwhile."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        peaks = _splat(builder, arguments[3])
+
+        def step(total: Any, x: Any) -> Any:
+            return _add_exp(builder, total, builder.fsub(x, peaks))
+
+        return _fold(context, builder, arguments[:3], _floats(0), step, builder.fadd, prefetch=True)
+
+    return types.float32(types.int64, types.int64, types.int64, types.float32), generate
+
+
+@intrinsic
+def _gather(typing_context: Any, target: Any, source: Any, stride: Any, count: Any, width: Any) -> Any:
+    """Copy ``count`` logits of ``width`` bytes, which lie ``stride`` bytes apart, next to each other."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target, source, stride, count, width = arguments
+        for size, kind in ((2, _I16), (4, _I32)):
+            with builder.if_then(builder.icmp_signed("==", width, _I64(size))), cgutils.for_range(builder, count) as i:
+                read = builder.inttoptr(builder.add(source, builder.mul(i.index, stride)), kind.as_pointer())
+                write = builder.inttoptr(builder.add(target, builder.mul(i.index, _I64(size))), kind.as_pointer())
+                builder.store(builder.load(read, align=1), write)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 5), generate
+
+
+@intrinsic
+def _claim(typing_context: Any, address: Any, count: Any) -> Any:
+    """Advance the shared cursor at ``address``, and return where it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(arguments[0], _I64.as_pointer()), arguments[1], "monotonic")
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def _stack_chunk(typing_context: Any) -> Any:
+    """The address of room for one chunk, which lasts until the calling function returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, _I32, size=_CHUNK), _I64)
+
+    return types.int64(), generate
+
+
+@intrinsic
+def _fill_absent(typing_context: Any, address: Any, count: Any, form: Any) -> Any:
+    """Write ``count`` times -inf, which changes neither a maximum nor a sum of exponentials."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, count, actual_form = arguments
+        for form, bits in ((_FLOAT32, _I32(0xFF800000)), (_BFLOAT16, _I16(0xFF80)), (_FLOAT16, _I16(0xFC00))):
+            first = builder.inttoptr(address, bits.type.as_pointer())
+            matches = builder.icmp_signed("==", actual_form, _I64(form))
+            with builder.if_then(matches), cgutils.for_range(builder, count) as loop:
+                builder.store(bits, builder.gep(first, [loop.index]))
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 3), generate
+
+
+def _kernel(signature: str) -> Callable[[Any], Any]:
+    def build(function: Any) -> Any:
+        options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+        try:
+            return numba.njit(signature, cache=True, **options)(function)
+        except Exception:
+            # A cache that is unwritable or damaged should only cost time. Any other error comes again.
+            return numba.njit(signature, **options)(function)
+
+    return build
+
+
+@_kernel("float64(int64, int64, int64, int64, int64)")
+def _row_loss(row: int, stride: int, vocab_size: int, form: int, label: int) -> float:
+    width = 4 if form == _FLOAT32 else 2
+    scratch = _stack_chunk()
+    _fill_absent(scratch, _LANES, form)
+    _gather(scratch, row + label * stride, stride, 1, width)
+    picked = np.float64(_span_peak(scratch, _LANES, form, -np.inf))
+    # A finite start keeps a leading run of -inf from giving inf - inf.
+    peak, others = max(picked, _LOWEST), 0.0
+    if math.isnan(_span_sum(scratch, _LANES, form, peak)):  # a maximum passes over NaN
+        return math.nan
+    # The label is left out of the sum, where its term of 1 would round away a small loss.
+    for start, stop in ((0, label), (label + 1, vocab_size)):
+        while start < stop:
+            address, count = row + start * stride, min(stop - start, _CHUNK)
+            if stride == width and count >= _LANES:
+                count = padded = count - count % _LANES
+            else:
+                padded = count + -count % _LANES
+                _gather(scratch, address, stride, count, width)
+                _fill_absent(scratch + count * width, padded - count, form)
+                address = scratch
+            top = _span_peak(address, padded, form, peak)
+            if top > peak:
+                peak, others = top, others * math.exp(peak - top)
+            others += _span_sum(address, padded, form, peak)
+            start += count
+    return math.log1p(others + math.expm1(picked - peak)) + (peak - picked)
+
+
+@_kernel("void(int64, int64, int64, int64, int64, int64, int64[:, ::1], int64, float32[:, :], int64[::1])")
+def _fill_losses(
+    address: int,
+    row_stride: int,
+    time_stride: int,
+    stride: int,
+    vocab_size: int,
+    form: int,
+    labels: Any,
+    ignore_index: int,
+    out: Any,
+    cursor: Any,
+) -> None:
+    count = max(1, _LOGITS_PER_CLAIM // vocab_size)
+    while True:
+        first = _claim(cursor.ctypes.data, count)
+        if first >= labels.size:
+            return
+        for token in range(first, min(first + count, labels.size)):
+            row, time = divmod(token, labels.shape[1])
+            label = labels[row, time]
+            if label == ignore_index:
+                out[row, time] = 0
+            elif 0 <= label < vocab_size:
+                start = address + row * row_stride + time * time_stride
+                out[row, time] = _row_loss(start, stride, vocab_size, form, label)
+            else:
+                out[row, time] = math.nan
+
+
+@_kernel("void(float64[:, ::1], float64[:, ::1], int64[:, ::1], int64[:, ::1], int64[:, ::1], boolean, int64, int64)")
+def _add_batch(
+    sums: Any,
+    losses: Any,
+    labels: Any,
+    domain_ids: Any,
+    num_bytes: Any,
+    has_bytes: bool,
+    last_label: int,
+    ignore_index: int,
+) -> None:
+    domains = len(sums) - 1
+    row_loss, row_tokens, present = np.zeros(domains), np.zeros(domains), np.zeros(domains, np.int64)
+    for row in range(labels.shape[0]):
+        found = 0
+        for time in range(labels.shape[1]):
+            label, domain = labels[row, time], domain_ids[row, time]
+            if label == ignore_index:
+                continue
+            if not 0 <= label <= last_label:
+                sums[domains, Fault.LABEL.value] += 1
+            elif not 0 <= domain < domains:
+                sums[domains, Fault.DOMAIN_ID.value] += 1
+            elif has_bytes and num_bytes[row, time] < 0:
+                sums[domains, Fault.NUM_BYTES.value] += 1
+            else:
+                if row_tokens[domain] == 0:
+                    present[found] = domain
+                    found += 1
+                row_tokens[domain] += 1
+                if math.isfinite(losses[row, time]):
+                    row_loss[domain] += losses[row, time]
+                else:
+                    sums[domain, Column.NON_FINITE_TOKENS.value] += 1
+                if has_bytes:
+                    sums[domain, Column.BYTES.value] += num_bytes[row, time]
+                    sums[domain, Column.TOKENS_WITH_BYTES.value] += 1
+        for index in range(found):
+            domain = present[index]
+            loss, tokens = row_loss[domain], row_tokens[domain]
+            sums[domain, Column.LOSS.value] += loss
+            sums[domain, Column.TOKENS.value] += tokens
+            sums[domain, Column.SEQUENCES.value] += 1
+            sums[domain, Column.LOSS_SQUARED.value] += loss * loss
+            sums[domain, Column.LOSS_BY_TOKENS.value] += loss * tokens
+            sums[domain, Column.TOKENS_SQUARED.value] += tokens * tokens
+            row_loss[domain] = row_tokens[domain] = 0
