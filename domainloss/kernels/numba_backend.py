@@ -31,6 +31,7 @@ _LOGITS_PER_CLAIM = 2**17
 _LOGITS_PER_THREAD = 2**19  # less work than this does not pay for waking a thread
 _LOWEST = float(np.finfo(np.float32).min)
 
+_intrinsic: Any = intrinsic  # its annotations keep the first argument, which callers do not pass
 _I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
 
@@ -183,7 +184,7 @@ def _fold(context: Any, builder: Any, span: Any, initial: Any, step: Any, merge:
     return builder.extract_element(vector, _I32(0))
 
 
-@intrinsic
+@_intrinsic
 def _span_peak(typing_context: Any, address: Any, count: Any, form: Any, peak: Any) -> Any:
     """The largest of ``peak`` and the logits that are not NaN."""
 
@@ -196,7 +197,7 @@ def _span_peak(typing_context: Any, address: Any, count: Any, form: Any, peak: A
     return types.float32(types.int64, types.int64, types.int64, types.float32), generate
 
 
-@intrinsic
+@_intrinsic
 def _span_sum(typing_context: Any, address: Any, count: Any, form: Any, peak: Any) -> Any:
     """The sum of ``exp(logit - peak)``. It is the slow pass, so the next chunk is fetched meanwhile."""
 
@@ -211,7 +212,7 @@ def _span_sum(typing_context: Any, address: Any, count: Any, form: Any, peak: An
     return types.float32(types.int64, types.int64, types.int64, types.float32), generate
 
 
-@intrinsic
+@_intrinsic
 def _gather(typing_context: Any, target: Any, source: Any, stride: Any, count: Any, width: Any) -> Any:
     """Copy ``count`` logits of ``width`` bytes, which lie ``stride`` bytes apart, next to each other."""
 
@@ -227,7 +228,7 @@ def _gather(typing_context: Any, target: Any, source: Any, stride: Any, count: A
     return types.void(*[types.int64] * 5), generate
 
 
-@intrinsic
+@_intrinsic
 def _claim(typing_context: Any, address: Any, count: Any) -> Any:
     """Advance the shared cursor at ``address``, and return where it was."""
 
@@ -237,7 +238,7 @@ def _claim(typing_context: Any, address: Any, count: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def _stack_chunk(typing_context: Any) -> Any:
     """The address of room for one chunk, which lasts until the calling function returns."""
 
@@ -247,7 +248,7 @@ def _stack_chunk(typing_context: Any) -> Any:
     return types.int64(), generate
 
 
-@intrinsic
+@_intrinsic
 def _fill_absent(typing_context: Any, address: Any, count: Any, form: Any) -> Any:
     """Write ``count`` times -inf, which changes neither a maximum nor a sum of exponentials."""
 
@@ -281,7 +282,7 @@ def _row_loss(row: int, stride: int, vocab_size: int, form: int, label: int) -> 
     scratch = _stack_chunk()
     _fill_absent(scratch, _LANES, form)
     _gather(scratch, row + label * stride, stride, 1, width)
-    picked = np.float64(_span_peak(scratch, _LANES, form, -np.inf))
+    picked: Any = np.float64(_span_peak(scratch, _LANES, form, -np.inf))
     # A finite start keeps a leading run of -inf from giving inf - inf.
     peak, others = max(picked, _LOWEST), 0.0
     if math.isnan(_span_sum(scratch, _LANES, form, peak)):  # a maximum passes over NaN
@@ -302,7 +303,8 @@ def _row_loss(row: int, stride: int, vocab_size: int, form: int, label: int) -> 
                 peak, others = top, others * math.exp(peak - top)
             others += _span_sum(address, padded, form, peak)
             start += count
-    return math.log1p(others + math.expm1(picked - peak)) + (peak - picked)
+    margin: float = picked - peak
+    return math.log1p(others + math.expm1(margin)) - margin
 
 
 @_kernel("void(int64, int64, int64, int64, int64, int64, int64[:, ::1], int64, float32[:, :], int64[::1])")

@@ -30,6 +30,7 @@ _BAD_NUM_BYTES = tl.constexpr(Fault.NUM_BYTES.value)
 
 _FEW_TOKENS = 1024  # below this, programs of the usual size leave a large chip idle
 _TILE = 1024
+_COMPILER_OPTIONS = {"enable_fp_fusion": True}  # the default, but Triton 3.9 warns unless it is spelled out
 
 
 def token_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int, shift_labels: bool) -> None:
@@ -45,6 +46,7 @@ def token_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int,
             *logits.shape[1:],
             ignore_index,
             int(shift_labels),
+            **_COMPILER_OPTIONS,
             **losses_options(logits),
         )
 
@@ -76,6 +78,7 @@ def accumulate(
             *labels.shape,
             2**63 - 1 if vocab_size is None else vocab_size - 1,
             ignore_index,
+            **_COMPILER_OPTIONS,
             **sums_options(labels.shape[1], num_bytes is not None),
         )
 

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -61,7 +62,8 @@ def target(request, monkeypatch):
         if device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("Triton is compiling for a GPU")
     # Triton's interpreter computes with NumPy, which warns of every infinity.
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="triton.runtime.interpreter")
         yield Target(backend, device)
 
 

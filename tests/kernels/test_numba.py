@@ -35,17 +35,24 @@ def test_threads_follow_torch_and_survive_concurrent_calls_forks_and_exit(python
 
 def test_a_cpu_without_half_floats_is_right_and_compiles_once_unless_the_cache_is_damaged(python, tmp_path):
     code = """
-        import torch
+        import importlib, os, pathlib, torch
         from domainloss.kernels import numba_backend, token_losses
+
+        def compilations():
+            return len(numba_backend._fill_losses.stats.cache_misses + numba_backend._add_batch.stats.cache_misses)
 
         every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16)
         logits = torch.stack([every_half, torch.zeros_like(every_half)], 1)
         labels = torch.zeros(len(logits), dtype=torch.long)
         found, expected = (token_losses(logits, labels, backend=name) for name in ("numba", "torch"))
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-37, equal_nan=True)
-        print(sum(len(kernel.stats.cache_misses) for kernel in (numba_backend._fill_losses, numba_backend._add_batch)))
+        print(compilations())
+    """
+    damage = """
+        next(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*_add_batch*.nbi")).write_bytes(b"")
+        importlib.reload(numba_backend)
+        print(compilations())
     """
     environment = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
-    assert [python(code, **environment) for _ in range(2)] == ["2\n", "0\n"]
-    next(tmp_path.rglob("*_add_batch*.nbi")).write_bytes(b"")
-    assert python(code, **environment) == "1\n"
+    assert python(code, **environment).split() == ["2"]
+    assert python(code + damage, **environment).split() == ["0", "1"]

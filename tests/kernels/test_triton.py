@@ -6,12 +6,21 @@ import pytest
 pytest.importorskip("triton", minversion="3.3")
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_variant_compiles_to_lean_code(python, architecture):
-    printed = python(f"from tests.kernels.compile_triton import main; main({architecture})", TRITON_INTERPRET="0")
-    variants = [json.loads(line) for line in printed.splitlines()]
-    assert len(variants) == 16
-    for variant in variants:
+def test_every_variant_compiles_to_lean_code_that_refuses_cpu_tensors(python):
+    code = """
+        from domainloss.kernels import resolve_backend
+        from tests.kernels.compile_triton import main
+
+        main(80)
+        main(90)
+        try:
+            resolve_backend("triton", "cpu")
+        except ValueError as error:
+            print(error)
+    """
+    *lines, refusal = python(code, TRITON_INTERPRET="0").splitlines()
+    assert "TRITON_INTERPRET=1" in refusal
+    for variant, architecture in zip(map(json.loads, lines), [80] * 16 + [90] * 16, strict=True):
         ptx = variant.pop("ptx")
         assert f".target sm_{architecture}" in ptx
         assert variant["stack"] == 0, variant
@@ -25,14 +34,3 @@ def test_every_variant_compiles_to_lean_code(python, architecture):
             assert re.findall(r"ld\.global\S*", loop) == ["ld.global.v4.b32"] * 4, variant
             assert loop.count("ex2.") == 4 * variant["WIDTH"] + 1, variant
             assert not re.search(r"bar\.sync|shfl\.", loop), variant
-
-
-def test_cpu_tensors_need_the_interpreter(python):
-    code = """
-        from domainloss.kernels import resolve_backend
-        try:
-            resolve_backend("triton", "cpu")
-        except ValueError as error:
-            print(error)
-    """
-    assert "TRITON_INTERPRET=1" in python(code, TRITON_INTERPRET="0")
