@@ -88,7 +88,8 @@ def _suffix(file: Path) -> str:
 
 
 def _text_file(file: Path) -> Iterator[str]:
-    lines, size = [], 0
+    lines: list[str] = []
+    size = 0
     for number, line in read_lines(file):
         size += len(line) + 1
         if size > MAX_LINE_CHARACTERS + 1:

@@ -180,6 +180,6 @@ def _scale_proportions(panel: Axes, values: list[float]) -> None:
     # On a linear scale, a large domain would flatten the small ones.
     if min(values) > 0 and max(values) > 8 * min(values):
         panel.set_yscale("log")
-        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(values) < 1000 * min(values) else (1,)))
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if max(values) < 300 * min(values) else (1,)))
         panel.yaxis.set_minor_formatter(NullFormatter())
     panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.4g}%"))

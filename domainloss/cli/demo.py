@@ -1,0 +1,70 @@
+"""``domainloss demo``: a small Composer run that shows "no data" and a guarded mixture."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from domainloss._extras import require
+from domainloss.cli.errors import InputError
+
+
+def demo(
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="One folder per domain, of JSON Lines or text files. Without it, text from this Python install.",
+            show_default=False,
+        ),
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The picture to write.")] = Path(
+        "domainloss-demo.png"
+    ),
+    steps: Annotated[int, typer.Option(min=1, help="Steps of the reference run, and of the mixed run.")] = 600,
+    evals: Annotated[int, typer.Option(min=2, help="Evals of the mixed run. Each updates the mixture.")] = 10,
+    seed: Annotated[int, typer.Option(min=0, max=2**31, help="Seed of the weights and the sample order.")] = 0,
+) -> None:
+    """Train a small byte-level transformer with Composer, and watch its mixture adapt.
+
+    One domain starts at 2% and is left out of one eval. Takes about two minutes on two cores, and downloads nothing.
+    """
+    if steps % evals:
+        raise typer.BadParameter(f"{steps} is not a multiple of --evals, {evals}", param_hint="--steps")
+    require("the demo", composer="composer")
+    from domainloss.cli import drawing
+    from domainloss.cli.demo_console import DemoConsole
+
+    drawing.check_output(output)
+    console = DemoConsole()
+    with console.status("Loading the text, torch and Composer"):
+        texts, skipped = _read(data)
+        from domainloss.cli.demo_run import Experiment
+
+        experiment = Experiment(texts, steps=steps, evals=evals, seed=seed)
+        backend = experiment.backend()
+    console.introduce(backend, experiment.device, {name: len(text) for name, text in texts.items()}, skipped)
+    outcome = experiment.run(console)
+    console.summarise(outcome)
+    title = f'Eval losses and the mixture. "{experiment.rare}" starts at 2%, and one eval lacks it.'
+    drawing.save_picture(outcome.series, output, title=title)
+    console.say(f"Picture: {output}")
+
+
+def _read(data: Path | None) -> tuple[dict[str, bytes], list[Path]]:
+    """Return the text of each domain, and the files passed over."""
+    from domainloss.cli.corpus import find_domains
+    from domainloss.cli.drawing import MAX_DOMAINS
+
+    folders = {} if data is None else find_domains(data)
+    if data is not None and not 2 <= len(folders) <= MAX_DOMAINS:
+        raise InputError(data, f"the demo mixes 2 to {MAX_DOMAINS} domains, one to a folder, and found {len(folders)}")
+    from domainloss.cli.demo_text import MIN_DOMAIN_BYTES, first_bytes, installed_text
+
+    if data is None:
+        return {name: first_bytes(documents) for name, documents in installed_text().items()}, []
+    texts = {name: first_bytes(folder.documents()) for name, folder in folders.items()}
+    for name, text in texts.items():
+        if len(text) < MIN_DOMAIN_BYTES:
+            raise InputError(folders[name].path, f"has {len(text)} bytes of text; the demo needs {MIN_DOMAIN_BYTES}")
+    return texts, [file for folder in folders.values() for file in folder.skipped]

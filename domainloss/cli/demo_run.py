@@ -1,0 +1,157 @@
+"""The demo's two Composer runs: one that measures the targets, and one that mixes towards them."""
+
+from collections.abc import Mapping
+
+import torch
+from composer import Callback, DataSpec, Evaluator, Logger, State, Trainer
+from composer.optim import CosineAnnealingWithWarmupScheduler
+
+from domainloss import Decision, EvalLoader, ExcessLoss, Guard, MixtureLoader, Report
+from domainloss.adapters.composer import DomainLossMonitor, DynamicMixing
+from domainloss.cli.demo_console import DemoConsole, Outcome
+from domainloss.cli.demo_model import ByteTransformer
+from domainloss.cli.demo_text import split
+from domainloss.cli.drawing import Series
+from domainloss.kernels import resolve_backend
+
+_BATCH_SIZE = 16
+_EVAL_BATCH_SIZE = 64
+_EVAL_SEQUENCES = 512  # over all domains
+_RARE_PROPORTION = 0.02
+_STEP_SIZE = 2.5  # above the default, since the run has only a few updates
+_GUARD = Guard(floor=0.001, max_ratio=1.5)
+
+
+class Experiment:
+    """Both runs over one text per domain. The domain with the least text is the rare one."""
+
+    def __init__(self, texts: Mapping[str, bytes], *, steps: int, evals: int, seed: int) -> None:
+        self.steps, self.seed = steps, seed
+        self.interval = steps // evals
+        self.gap_step = max(evals // 2, 1) * self.interval
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.rare = min(texts, key=lambda name: len(texts[name]))
+        sequences = max(_EVAL_SEQUENCES // len(texts), 16)
+        splits = {name: split(text, eval_sequences=sequences) for name, text in texts.items()}
+        self.train_sets = {name: one.train for name, one in splits.items()}
+        self.eval_sets = {name: one.eval for name, one in splits.items()}
+
+    def backend(self) -> str:
+        return resolve_backend("auto", torch.device(self.device))
+
+    def run(self, console: DemoConsole) -> Outcome:
+        with console.showing_warnings():
+            return self._mix(self._measure_targets(console), console)
+
+    def _measure_targets(self, console: DemoConsole) -> dict[str, float]:
+        monitor = DomainLossMonitor(list(self.train_sets))
+        console.heading("1. Reference run: equal proportions. Its final eval losses are the targets.")
+        with console.progress(self.steps):
+            self._fit(dict.fromkeys(self.train_sets, 1.0), self.steps, [monitor, _Progress(monitor, console)])
+        report = monitor.reports["eval"]
+        targets = {name: loss for name in report.domains if (loss := report[name].loss) is not None}
+        console.say(", ".join(f"{name} {loss:.3f}" for name, loss in targets.items()))
+        return targets
+
+    def _mix(self, targets: dict[str, float], console: DemoConsole) -> Outcome:
+        start = dict.fromkeys(self.train_sets, (1 - _RARE_PROPORTION) / (len(self.train_sets) - 1))
+        start[self.rare] = _RARE_PROPORTION
+        monitor = DomainLossMonitor(list(start))
+        mixing = DynamicMixing(ExcessLoss(targets, step_size=_STEP_SIZE), guard=_GUARD)
+        recorder = _Recorder(monitor, mixing, console, start, targets)
+        gap = _EvalGap(self.gap_step, self._eval_data(), self._eval_data(without=self.rare))
+        console.heading(
+            f"2. Mixed run: {self.rare} starts at {_RARE_PROPORTION:.0%}, and step {self.gap_step}'s eval lacks it."
+        )
+        console.say(f"The domains furthest above their targets gain, up to {_GUARD.max_ratio} times at each eval.")
+        with console.progress(self.steps):
+            self._fit(start, self.interval, [gap, monitor, mixing, recorder, _Progress(monitor, console)])
+        return Outcome(monitor.reports["eval"], recorder.series(), recorder.batches_without)
+
+    def _eval_data(self, *, without: str | None = None) -> DataSpec:
+        datasets = {name: dataset for name, dataset in self.eval_sets.items() if name != without}
+        return DataSpec(EvalLoader(datasets, _EVAL_BATCH_SIZE))
+
+    def _fit(self, proportions: dict[str, float], eval_interval: int, callbacks: list[Callback]) -> None:
+        torch.manual_seed(self.seed)
+        model = ByteTransformer()
+        trainer = Trainer(
+            model=model,
+            train_dataloader=MixtureLoader(self.train_sets, proportions, _BATCH_SIZE, seed=self.seed),
+            eval_dataloader=Evaluator(label="eval", dataloader=self._eval_data()),
+            eval_interval=f"{eval_interval}ba",
+            max_duration=f"{self.steps}ba",
+            optimizers=torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.95)),
+            schedulers=CosineAnnealingWithWarmupScheduler(t_warmup=f"{max(self.steps // 20, 1)}ba", alpha_f=0.1),
+            callbacks=callbacks,
+            device="gpu" if self.device == "cuda" else "cpu",
+            precision="fp32",
+            seed=self.seed,
+            progress_bar=False,
+        )
+        try:
+            trainer.fit()
+        finally:
+            trainer.close()
+
+
+class _EvalGap(Callback):
+    """Gives one step's eval other data, as when a shard goes missing or an eval is cut short."""
+
+    def __init__(self, step: int, whole: DataSpec, partial: DataSpec) -> None:
+        self.step, self.whole, self.partial = step, whole, partial
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        state.evaluators[0].dataloader = self.partial if state.timestamp.batch.value == self.step else self.whole
+
+
+class _Progress(Callback):
+    def __init__(self, monitor: DomainLossMonitor, console: DemoConsole) -> None:
+        self.monitor, self.console = monitor, console
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self.console.advance(self.monitor.reports["train"])
+
+
+class _Recorder(Callback):
+    """Shows each eval and decision, and keeps them for the table and the picture."""
+
+    def __init__(
+        self,
+        monitor: DomainLossMonitor,
+        mixing: DynamicMixing,
+        console: DemoConsole,
+        start: dict[str, float],
+        targets: dict[str, float],
+    ) -> None:
+        self.monitor, self.mixing, self.console = monitor, mixing, console
+        self.start, self.targets = start, targets
+        self.reports: dict[int, Report] = {}
+        self.decisions: dict[int, Decision] = {}
+        self.batches_without = dict.fromkeys(start, 0)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        report = self.monitor.reports["train"]
+        for name in report.domains:
+            self.batches_without[name] += report[name].status == "no_data"
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        step = state.timestamp.batch.value
+        previous = next(reversed(self.decisions.values()), None)
+        self.reports[step] = self.monitor.reports["eval"]
+        if (decision := self.mixing.last_decision) is not None and decision is not previous:
+            self.decisions[step] = decision
+            before = self.start if previous is None else previous.proportions
+            self.console.show_decision(step, self.reports[step], self.targets, before, decision)
+
+    def series(self) -> dict[str, Series]:
+        return {
+            name: Series(
+                loss={step: report[name].loss for step, report in self.reports.items()},
+                proportion={0: first} | {step: made.proportions[name] for step, made in self.decisions.items()},
+                target=self.targets[name],
+                held=[step for step, made in self.decisions.items() if name in made.held],
+                limited=[step for step, made in self.decisions.items() if name in made.limited],
+            )
+            for name, first in self.start.items()
+        }

@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from domainloss.cli.app import app
+
+COMMANDS = list(typer.main.get_command(app).commands)
+
+
+def run_without(modules, *arguments):
+    """Run `python -m domainloss` in a process where these modules cannot be imported."""
+    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({modules}))"
+    code += "; runpy.run_module('domainloss', run_name='__main__')"
+    return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_has_an_example_and_needs_no_slow_import(command):
+    done = run_without(["torch", "numpy", "composer", "matplotlib.figure"], *command, "--help")
+    assert done.returncode == 0, done.stderr
+    assert " ".join(["Example: domainloss", *command]) in done.stdout
+
+
+@pytest.mark.parametrize(("module", "extra"), [("typer", "cli"), ("matplotlib", "cli"), ("composer", "composer")])
+def test_a_missing_extra_is_named_in_one_line(module, extra):
+    done = run_without([module], "demo")
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert f'pip install ".[{extra}]"' in line
