@@ -1,5 +1,6 @@
 """``domainloss demo``: a small Composer run that shows "no data" and a guarded mixture."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,8 @@ def demo(
     if steps % evals:
         raise typer.BadParameter(f"{steps} is not a multiple of --evals, {evals}", param_hint="--steps")
     require("the demo", composer="composer")
+    # The model is tiny, and on a busy machine torch's threads spend longer waiting for each other than working.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     from domainloss.cli import drawing
     from domainloss.cli.demo_console import DemoConsole
 

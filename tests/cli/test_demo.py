@@ -22,6 +22,7 @@ def demo(tmp_path, monkeypatch, capsys):
     """Run the command in an empty folder, and return its exit status or message, and its output."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "160")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # or the demo's own setting would outlive the test
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["domainloss", "demo", "--steps", "8", "--evals", "4", *arguments])
