@@ -3,6 +3,8 @@ PYTHON ?= python3
 STACK ?= current
 ENV := .venv/$(STACK)
 UV := .tools/bin/uv
+# Without cached bytecode, each of the many test processes spends most of its time importing torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test check env clean
 

@@ -89,14 +89,15 @@ class Cursor:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stored(state, "a loader state", *self.state_dict())
+        own = self.state_dict()
+        check_stored(state, "a loader state", *own)
         check_same_names(state["domains"], self.names, "the loader state")
         if tuple(state["domains"]) != self.names:
             raise ValueError(f"The loader state has its domains in the order {listed(state['domains'])}. Keep that.")
         if state["seed"] != self.seed:
             raise ValueError(f"The loader state has seed {state['seed']}, but this loader has seed {self.seed}.")
-        for key, values in {"sizes": self.sizes, "shards": self._layouts}.items():
-            for name, stored, value in zip(self.names, state[key], values, strict=True):
+        for key in ("sizes", "shards"):
+            for name, stored, value in zip(self.names, state[key], own[key], strict=True):
                 if stored != value:
                     raise ValueError(
                         f"The loader state is from other datasets: the {key} of {name!r} differ, {stored} then and "

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import warnings
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from domainloss._extras import require
+from domainloss._warnings import warn
 from domainloss.kernels import torch_backend
 from domainloss.kernels.checks import LOGIT_DTYPES, check_backend
 from domainloss.kernels.layout import Column
@@ -49,11 +49,9 @@ def resolve_backend(backend: str, device: torch.device | str) -> str:
     except Exception as error:
         if (backend, device) not in _resolved:
             _resolved[backend, device] = "torch"
-            warnings.warn(
+            warn(
                 f"domainloss cannot use its {name} backend on {device}, and uses the slower torch backend instead. "
-                f"Pass backend='torch' to choose that without a warning. The cause: {type(error).__name__}: {error}",
-                RuntimeWarning,
-                stacklevel=2,
+                f"Pass backend='torch' to choose that without a warning. The cause: {type(error).__name__}: {error}"
             )
         return "torch"
 

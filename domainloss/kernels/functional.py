@@ -33,7 +33,7 @@ def token_losses(
     check_logits(logits, labels)
     check_options(labels, ignore_index, shift_labels)
     check_backend(backend)
-    run = torch.ops.domainloss.token_losses if _is_compiling() else _token_losses
+    run = torch.ops.domainloss.token_losses if is_compiling() else _token_losses
     losses: Tensor = run(_local(logits), _local(labels), ignore_index, shift_labels, backend)
     return losses
 
@@ -43,7 +43,7 @@ def scored_losses(logits: Tensor, labels: Tensor, *, ignore_index: int) -> Tenso
     check_logits(logits, labels)
     check_options(labels, ignore_index, False)
     logits, labels = _local(logits), _local(labels)
-    if _is_compiling() or _choose("auto", logits, labels) != "torch":
+    if is_compiling() or _choose("auto", logits, labels) != "torch":
         return token_losses(logits, labels, ignore_index=ignore_index)
     out = _empty_losses(logits, labels)
     for piece in _pieces(logits, labels, out):
@@ -64,7 +64,7 @@ def accumulate(
     backend: str,
 ) -> None:
     """Add a batch to ``sums`` in place, as ``layout`` describes. The other tensors are ``[rows, length]``."""
-    run = torch.ops.domainloss.accumulate if _is_compiling() else _accumulate
+    run = torch.ops.domainloss.accumulate if is_compiling() else _accumulate
     sizes = None if num_bytes is None else _local(num_bytes)
     run(
         sums, _local(losses), _local(labels), _local(domain_ids), sizes, vocab_size, ignore_index, shift_labels, backend
@@ -107,7 +107,7 @@ def _accumulate(
             kernels.accumulate(sums, losses, labels, domain_ids, num_bytes, vocab_size, ignore_index)
 
 
-def _is_compiling() -> bool:
+def is_compiling() -> bool:
     return _HAS_CUSTOM_OPS and torch.compiler.is_compiling()
 
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored
 from domainloss._warnings import Backoff
 from domainloss.kernels import accumulate, check_backend, check_labels, check_logits, token_losses
+from domainloss.kernels.functional import is_compiling
 from domainloss.kernels.layout import Column, Fault
 from domainloss.metrics.base import SumMetric, state_device
 from domainloss.metrics.domains import Domains
 from domainloss.metrics.inputs import DomainIds, as_rows, check_losses, token_bytes, token_domain_ids
 from domainloss.metrics.report import Report, warn_non_finite
-
-_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 class DomainCrossEntropy(SumMetric):
@@ -59,7 +58,9 @@ class DomainCrossEntropy(SumMetric):
         check_backend(backend)
         self._domains = Domains(domains)
         self.ignore_index = as_integer(ignore_index, "`ignore_index`")
-        self.shift_labels = bool(shift_labels)
+        if not isinstance(shift_labels, bool):
+            raise TypeError(f"Expected `shift_labels` to be a bool, but got {shift_labels!r}.")
+        self.shift_labels = shift_labels
         self.backend = backend
         self._backoff = Backoff()
         # The header labels stored state. As the first state, it also keeps a MetricCollection from merging two
@@ -120,7 +121,7 @@ class DomainCrossEntropy(SumMetric):
             backend=self.backend,
         )
         # Reading the count inside torch.compile would compile anew for each of its values.
-        self._update_count = 1 if _is_compiling() else self._update_count + 1
+        self._update_count = 1 if is_compiling() else self._update_count + 1
 
     def report(self) -> Report:
         """The results so far, over all ranks. Every rank must call it: it is one collective and one host sync."""

@@ -15,7 +15,7 @@ from domainloss.metrics.domains import Domains
 from domainloss.metrics.report import Report
 
 _EMPTY = Report(None, np.zeros((0, len(Column))))
-_PACKED_COLUMNS = [Column.LOSS, Column.TOKENS, Column.NON_FINITE_TOKENS]
+_PACKED_COLUMNS = np.array([Column.LOSS, Column.TOKENS, Column.NON_FINITE_TOKENS])
 
 
 class RunningLoss:

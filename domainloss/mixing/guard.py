@@ -65,17 +65,17 @@ def within_bounds(guard: Guard, proportions: Mapping[str, float], what: str) -> 
 def hold(guard: Guard, result: DomainResult) -> Hold | None:
     """Why a domain has to keep its share, if it does."""
     if result.status == "no_data":
-        remedy = "Check that the eval set has it under this name, and that the eval is not cut short before it."
+        remedy = "Check the names in the eval set, and that the eval is not cut short."
         return Hold("no_data", "no data", remedy)
     if result.status == "non_finite":
-        return Hold("non_finite", "non-finite loss", "Check the weights, the precision and its eval samples.")
+        return Hold("non_finite", "non-finite loss", "Check the weights, the precision and the eval samples.")
     if result.tokens < guard.min_tokens:
         reason = f"too few tokens: {result.tokens}, and min_tokens is {guard.min_tokens}"
-        return Hold("min_tokens", reason, "Give it more eval data, or lower `min_tokens`.")
+        return Hold("min_tokens", reason, "Use more eval data, or lower `min_tokens`.")
     if guard.max_stderr is not None and (result.stderr is None or result.stderr > guard.max_stderr):
         error = "none, from a single sequence" if result.stderr is None else f"{result.stderr:.3g}"
         reason = f"standard error is {error}, and max_stderr is {guard.max_stderr}"
-        return Hold("max_stderr", reason, "Give it more eval sequences, or raise `max_stderr`.")
+        return Hold("max_stderr", reason, "Use more eval sequences, or raise `max_stderr`.")
     return None
 
 
@@ -102,7 +102,7 @@ def limit(
         if new in (least, most) and not math.isclose(new, free, rel_tol=1e-9):
             setting = "cap" if new == guard.cap else "floor" if 0 < new == guard.floor else "max_ratio"
             if getattr(guard, setting) is not None:
-                limited[name] = f"{setting} is {getattr(guard, setting)}; the rule proposed {free:.4g}"
+                limited[name] = f"{setting} is {getattr(guard, setting)}; the rule proposed {free:.2%}"
     return dict(zip(proportions, shares.tolist(), strict=True)), limited
 
 

@@ -132,7 +132,8 @@ class Mixer:
             if self._backoff.due((name, why.cause)):
                 due.setdefault(why.remedy, []).append(f"{name} ({why.reason})")
         for remedy, domains in due.items():
-            warn(f"These domains keep their share in this update: {listed(domains)}. {remedy}")
+            more = f" and {len(domains) - 12} more" if len(domains) > 12 else ""
+            warn(f"This update holds the share of {', '.join(domains[:12])}{more}. {remedy}")
 
     def _watch_climbs(self, shares: Mapping[str, float], losses: Mapping[str, float]) -> None:
         if not isinstance(self.rule, ExcessLoss):

@@ -4,6 +4,7 @@ import warnings
 import pytest
 import torch
 
+from domainloss import DomainLossWarning
 from domainloss._extras import MissingExtraError
 from domainloss.kernels import accumulate, backends, resolve_backend, token_losses
 
@@ -78,7 +79,7 @@ def fail(*_):
 def test_a_broken_backend_warns_once_under_auto_and_raises_by_name(numba_backend, monkeypatch, name, broken, cause):
     monkeypatch.setattr(numba_backend, name, broken)
     batch = torch.zeros(1, 4), torch.tensor([0])
-    with pytest.warns(RuntimeWarning, match=cause) as caught:
+    with pytest.warns(DomainLossWarning, match=cause) as caught:
         losses = [token_losses(*batch).item() for _ in range(2)]
     assert len(caught) == 1
     assert losses == pytest.approx([1.386294] * 2)

@@ -22,6 +22,34 @@ class Microbatch:
     length: int | None
     model_shifts: bool
 
+    @property
+    def _per_token(self) -> Tensor | None:
+        ids = self.domain_ids
+        return ids if isinstance(ids, Tensor) and ids.ndim == 2 and ids.shape[1] > 1 else None
+
+    def rows_of(self, labels: Tensor) -> tuple[int, int]:
+        """The shape [rows, length] of the labels that the model hands over, perhaps flattened, perhaps one shorter."""
+        rows = len(self.domain_ids)
+        length = labels.numel() // rows
+        # Flattened labels of another length may be a selection of tokens whose number only happens to divide.
+        expected = (
+            self._per_token.shape[1] if self._per_token is not None else self.length if labels.ndim == 1 else None
+        )
+        if labels.shape not in ((rows, length), (rows * length,)) or expected not in (None, length, length + 1):
+            raise ValueError(
+                f"Cannot tell the domains of labels of shape {tuple(labels.shape)}: the batch has ids for {rows} rows"
+                f"{f' of {expected} tokens' if expected else ''}. The model's `update_metric` has to pass every "
+                "position of every row, with `ignore_index` for those that do not count."
+            )
+        return rows, length
+
+    def ids_for(self, length: int) -> Tensor | Sequence[str] | Sequence[int]:
+        """The ids, shifted as the labels were: a token takes the domain of its target."""
+        ids = self._per_token
+        if ids is None or (length == ids.shape[1] and not self.model_shifts):
+            return self.domain_ids
+        return torch.cat([ids[:, 1:], ids[:, -1:]], dim=1)[:, :length]
+
 
 class DomainTokens(SumMetric, nlp.LanguageCrossEntropy):
     """Its value, which the Trainer logs whatever it is, is the number of scored tokens.
@@ -46,32 +74,11 @@ class DomainTokens(SumMetric, nlp.LanguageCrossEntropy):
         logits, labels = logits_and_labels(output, target)
         if not self._logits_checked:
             self._logits_checked = check_not_overwritten(logits, labels, self.ignore_index)
-        ids, length = self.microbatch.domain_ids, self.microbatch.length
-        rows = len(ids)
-        if labels.ndim == 1 and len(labels) % rows == 0:
-            logits, labels = logits.unflatten(0, (rows, -1)), labels.unflatten(0, (rows, -1))
-        elif labels.ndim > 1 and target.ndim > 1 and target.shape != labels.shape:
-            raise ValueError(f"Got logits of shape {tuple(logits.shape)} with labels of shape {tuple(target.shape)}.")
-        per_token = isinstance(ids, Tensor) and ids.ndim == 2 and ids.shape[1] > 1
-        if per_token and isinstance(ids, Tensor):
-            length = ids.shape[1]
-        # Rows of another length may be fine, but flattened ones may be a selection of tokens that only happens to divide.
-        must_fit = length is not None and (per_token or target.ndim == 1)
-        if (
-            labels.ndim != 2
-            or len(labels) != rows
-            or (must_fit and length not in (labels.shape[1], labels.shape[1] + 1))
-        ):
-            raise ValueError(
-                f"Cannot tell the domains of labels of shape {tuple(target.shape)}: the batch has ids for {rows} rows"
-                f"{f' of {length} tokens' if length else ''}. The model's `update_metric` has to pass every position "
-                "of every row, with `ignore_index` for those that do not count."
-            )
-        if per_token and isinstance(ids, Tensor) and (self.microbatch.model_shifts or length != labels.shape[1]):
-            # A token takes the domain of its target.
-            ids = torch.cat([ids[:, 1:], ids[:, -1:]], dim=1)[:, : labels.shape[1]]
+        rows, length = self.microbatch.rows_of(target)
+        if logits.ndim == 2:
+            logits = logits.unflatten(0, (rows, length))
         self._report = None
-        self.metric.update(logits, labels, ids)
+        self.metric.update(logits, target.reshape(rows, length).to(logits.device), self.microbatch.ids_for(length))
 
     def report(self) -> Report:
         """One collective per step or eval: the Trainer resets this on all ranks together, so they cache alike."""

@@ -65,7 +65,7 @@ class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
         self.total_items = self.total_items + scored.sum()
         self._bad_labels = self._bad_labels + (scored & ((labels < 0) | (labels >= logits.shape[-1]))).sum()
 
-    def compute(self) -> Tensor | float:  # type: ignore[override]
+    def compute(self) -> Any:
         if self._result is None:
             # Composer restores `_computed` from a checkpoint, where a NaN may only mean that there was no data.
             restored: Any = self._computed

@@ -162,8 +162,8 @@ class DomainLossMonitor(DomainCallback):
             found = f"its keys are {listed(batch)}" if isinstance(batch, Mapping) else f"it is a {type(batch).__name__}"
             other = "" if label == "train" else " To skip this evaluator, list the others in `evaluators`."
             raise ValueError(
-                f"DomainLossMonitor needs domain ids under {self.domain_key!r} in each batch of {label!r}, but {found}. "
-                f"Add them in the dataset or collator, or set `domain_key` to where they are.{other}"
+                f"DomainLossMonitor needs domain ids under {self.domain_key!r} in each batch of {label!r}, but "
+                f"{found}. Add them in the dataset or collator, or set `domain_key` to where they are.{other}"
             )
         ids = batch[self.domain_key]
         if (id_map := self._id_maps[label]) is not None:
