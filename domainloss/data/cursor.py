@@ -9,6 +9,7 @@ from typing import Any
 from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored, listed
 from domainloss._ranks import World
 from domainloss.data.base import DomainDatasets, Ticket
+from domainloss.data.lookahead import Lookahead
 from domainloss.data.order import SampleOrder
 from domainloss.data.schedule import Draws, Position, Schedule
 from domainloss.metrics.domains import by_name, normalised
@@ -40,6 +41,7 @@ class Cursor:
             self._orders.append(SampleOrder(shard_sizes, window, f"{self.seed}/{name}"))
             digest = hashlib.blake2b(repr(shard_sizes).encode(), digest_size=4).hexdigest()
             self._layouts.append("1" if len(shard_sizes) == 1 else f"{len(shard_sizes)} ({digest}), {window} at a time")
+        self._lookahead = Lookahead(datasets.datasets, self._orders, repeats=on_exhausted == "repeat")
         self.delivered = Position((0,) * len(self.names), (0,) * len(self.names))
         self.batches_in_epoch = 0
         self.prefetch = Prefetch(self.delivered)
@@ -70,6 +72,7 @@ class Cursor:
 
     def tickets(self, draws: Draws, world: World) -> Iterator[Ticket]:
         """This rank's contiguous slice of a global batch."""
+        self._lookahead.tell(self.delivered, draws.end, list(self.proportions.values()))
         rows = len(draws.domains) // world.size
         mine = slice(world.rank * rows, (world.rank + 1) * rows)
         for domain, number in zip(draws.domains[mine], draws.numbers[mine], strict=True):

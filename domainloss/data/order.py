@@ -6,6 +6,7 @@ whose streams may change between versions.
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -37,6 +38,15 @@ def permute(positions: Indices, size: int, key: str) -> Indices:
     return values.astype(np.int64)
 
 
+@dataclass(frozen=True)
+class Window:
+    """The shards that hold the samples drawn from ``start`` up to ``end``."""
+
+    start: int
+    end: int
+    shards: list[int]
+
+
 class SampleOrder:
     """Each pass permutes the shards, then shuffles ``window`` of them at a time, so that few need to be at hand."""
 
@@ -45,14 +55,21 @@ class SampleOrder:
         self._starts = np.cumsum(self._sizes) - self._sizes
         self.size = int(self._sizes.sum())
         self._window, self._key = window, key
-        # Two of each: the prefetched position and the delivered one can be on either side of a boundary.
-        self._shards = lru_cache(maxsize=2)(self._permute_shards)
+        # The prefetched position and the delivered one can be on either side of a boundary, and downloads run ahead.
+        self._shards = lru_cache(maxsize=3)(self._permute_shards)
         self._block = lru_cache(maxsize=2)(self._shuffle_block)
 
     def __getitem__(self, drawn: int) -> int:
         """The index of the sample that comes after ``drawn`` others."""
         passes, position = divmod(drawn, self.size)
         return self._block(passes, position // _BLOCK)[position % _BLOCK]
+
+    def window_at(self, drawn: int) -> Window:
+        passes, position = divmod(drawn, self.size)
+        shards, edges = self._shards(passes)
+        first = (int(np.searchsorted(edges, position, side="right")) - 1) // self._window * self._window
+        last, before = min(first + self._window, len(shards)), drawn - position
+        return Window(before + int(edges[first]), before + int(edges[last]), shards[first:last].tolist())
 
     def _permute_shards(self, passes: int) -> tuple[Indices, Indices]:
         """The shards in this pass's order, and the position at which each begins, with the end of the last."""

@@ -1,0 +1,106 @@
+"""The datasets that ``open_domains`` returns."""
+
+import bisect
+import itertools
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from domainloss._warnings import warn
+from domainloss.adapters.streaming.cache import Cache
+from domainloss.adapters.streaming.tokens import as_tokens, check_dtype
+
+_IGNORE_INDEX = -100
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    token_dtype: np.dtype[Any]
+    max_seq_len: int | None
+
+
+class FolderDataset(Dataset[dict[str, Tensor]]):
+    """The rows of one folder. ``name`` is its domain, or ``None`` if it holds several."""
+
+    def __init__(
+        self, cache: Cache, number: int, name: str | None, domains: Sequence[str], rows: RowFormat, shard_window: int
+    ) -> None:
+        self._cache, self._number, self._name, self._domains, self._rows = cache, number, name, domains, rows
+        self._folder = cache.folders[number]
+        self.shard_sizes, self.shard_window = self._folder.shard_sizes, shard_window
+        self._starts = [0, *itertools.accumulate(self.shard_sizes)]
+        self._checked: set[int] = set()
+        self._set: str | None = None
+        self._warned_of_padding = False
+        # At once where it costs no download, so that a mistake shows before the model is built.
+        if self.shard_sizes[0] and self._folder.remote is None and os.path.exists(self._folder.paths[0]):
+            self._check_shard(0)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        length = self._rows.max_seq_len
+        ids = as_tokens(self.row(index)["tokens"], self._rows.token_dtype, self._folder.source)[:length]
+        ids = ids.astype(np.int64)
+        labels = ids.copy()  # Composer shifts labels in place
+        if length is not None and len(ids) < length:
+            if not self._warned_of_padding:
+                self._warned_of_padding = True
+                warn(
+                    f"A row of {self._folder.source} has {len(ids)} tokens, and `max_seq_len` is {length}. Short rows "
+                    f"are padded on the right with id 0 and label {_IGNORE_INDEX}."
+                )
+            padding = (0, length - len(ids))
+            ids, labels = np.pad(ids, padding), np.pad(labels, padding, constant_values=_IGNORE_INDEX)
+        return {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+
+    def plan_shards(self, due: Mapping[int, float]) -> None:
+        """Called by ``MixtureLoader`` with the shards that it will read, and how soon."""
+        self._cache.plan(self._number, due)
+
+    def row(self, index: int) -> dict[str, Any]:
+        index, size = operator.index(index), self._starts[-1]
+        if not -size <= index < size:
+            raise IndexError(f"There is no sample {index} in {self._folder.source}, which has {size}.")
+        index %= size
+        shard = bisect.bisect_right(self._starts, index) - 1
+        if shard not in self._checked:
+            self._check_shard(shard)
+        row = self._cache.read(self._number, shard, index - self._starts[shard])
+        if row.get("set") != self._set:
+            self._check_set(row.get("set"))
+        return row
+
+    def _check_shard(self, shard: int) -> None:
+        """Several rows together, so that one odd row cannot stop a run."""
+        last = self.shard_sizes[shard] - 1
+        rows = [self._cache.read(self._number, shard, row) for row in sorted({last * i // 3 for i in range(4)})]
+        if self._folder.remote is None and not self._folder.can_fetch(shard):  # fetched ones were checked on arrival
+            self._folder.check_size(shard, self._folder.paths[shard])
+        check_dtype([row["tokens"] for row in rows], self._rows.token_dtype, self._folder.source)
+        for row in rows:
+            self._check_set(row.get("set"))
+        self._checked.add(shard)
+
+    def _check_set(self, label: object) -> None:
+        if self._name is None or not isinstance(label, str) or label == self._set:
+            return
+        source = self._folder.source
+        if self._set is not None:
+            raise ValueError(
+                f"Expected one domain in {source}, but its `set` column has both {self._set!r} and {label!r}. Open a "
+                "merged folder by passing it as `local`."
+            )
+        if label not in (self._name, self._name.rpartition("/")[2]):
+            if label in self._domains:
+                raise ValueError(f"Expected domain {self._name!r} in {source}, but its `set` column says {label!r}.")
+            warn(f"The `set` column of {source} says {label!r}. Its rows count as {self._name!r}, after the folder.")
+        self._set = label

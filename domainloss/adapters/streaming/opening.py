@@ -1,0 +1,116 @@
+"""``open_domains``: its arguments, and the two layouts of folders that it reads."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import numpy as np
+from streaming.base.util import bytes_to_int
+from torch import Tensor
+from torch.utils.data import Dataset, Subset
+
+from domainloss._checks import as_finite, as_integer, listed
+from domainloss._warnings import warn
+from domainloss.adapters.streaming.cache import Cache
+from domainloss.adapters.streaming.datasets import FolderDataset, RowFormat
+from domainloss.adapters.streaming.folder import INDEX, Downloads, Folder
+from domainloss.adapters.streaming.tokens import TOKEN_DTYPES
+from domainloss.metrics.domains import Domains
+
+_MAX_MERGED_ROWS = 1_000_000
+
+
+def open_domains(
+    local: str | os.PathLike[str],
+    domains: Iterable[str],
+    *,
+    remote: str | os.PathLike[str] | None = None,
+    max_seq_len: int | None = None,
+    token_dtype: str = "uint16",
+    split: str | None = None,
+    cache_limit: int | str | None = None,
+    shard_window: int = 2,
+    **streaming_kwargs: Any,
+) -> dict[str, Dataset[dict[str, Tensor]]]:
+    """A dataset for each domain, whose samples have int64 ``input_ids`` and, unshifted, ``labels``.
+
+    Args:
+        local: Holds one MDS folder per domain, or caches those of ``remote``. Without ``remote`` it may instead be one
+            MDS folder whose ``set`` column names each row's domain.
+        domains: The names of the folders.
+        remote: Where the folders are downloaded from: a path, or any URL that mosaicml-streaming reads.
+        max_seq_len: Longer rows are cut. Shorter ones are padded with id 0 and label -100.
+        token_dtype: How the bytes of the ``tokens`` column were written: uint16, int32, uint32 or int64.
+        split: A subfolder of both ``local`` and ``remote``.
+        cache_limit: The room for downloaded and unpacked shards of all domains together, in bytes or as ``"50gb"``.
+        shard_window: How many shards of a domain ``MixtureLoader`` shuffles at a time.
+        streaming_kwargs: ``download_retry``, ``download_timeout`` and ``validate_hash``, as in ``streaming.Stream``.
+    """
+    names = Domains(domains, "`domains`").names
+    if outside := [name for name in names if os.path.isabs(name) or ".." in name.split("/")]:
+        raise ValueError(f"Expected `domains` to name folders inside `local`, but got {listed(outside)}.")
+    if (dtype := getattr(token_dtype, "__name__", str(token_dtype))) not in TOKEN_DTYPES:
+        raise ValueError(f"Expected `token_dtype` to be one of {listed(TOKEN_DTYPES)}, but got {token_dtype!r}.")
+    length = None if max_seq_len is None else as_integer(max_seq_len, "`max_seq_len`", minimum=1)
+    rows, window = RowFormat(np.dtype(dtype), length), as_integer(shard_window, "`shard_window`", minimum=1)
+    limit = None if cache_limit is None else bytes_to_int(cache_limit)
+    downloads = _downloads(streaming_kwargs)
+    if "://" in str(local):
+        raise ValueError(f"Expected `local` to be a folder on this machine, but got {local!r}. Pass that as `remote`.")
+    root = Path(local, split or "").expanduser().resolve()
+
+    if not remote and (root / INDEX).is_file() and not any((root / name / INDEX).exists() for name in names):
+        cache = Cache(root, [_open_folder(root, None, downloads)], limit, window)
+        return _split_by_set(FolderDataset(cache, 0, None, names, rows, window), names, root)
+    folders = [_open_folder((root / name).resolve(), _source(remote, split, name), downloads) for name in names]
+    cache = Cache(root, folders, limit, window)
+    return {name: FolderDataset(cache, number, name, names, rows, window) for number, name in enumerate(names)}
+
+
+def _downloads(options: dict[str, Any]) -> Downloads:
+    known = [field.name for field in dataclasses.fields(Downloads)]
+    if unknown := [option for option in options if option not in known]:
+        raise TypeError(
+            f"open_domains does not take {listed(unknown)}. Of streaming's options it takes `split`, `cache_limit` and "
+            f"{listed(known)}; order and batch size belong to the loader."
+        )
+    given = Downloads(**options)
+    retry = as_integer(given.download_retry, "`download_retry`", minimum=0)
+    return Downloads(retry, as_finite(given.download_timeout, "`download_timeout`", low=0.001), given.validate_hash)
+
+
+def _source(remote: str | os.PathLike[str] | None, split: str | None, name: str) -> str | None:
+    if not remote:
+        return None
+    source = os.path.join(remote, split or "", name)
+    return source if urlparse(source).scheme else str(Path(source).expanduser().resolve())
+
+
+def _open_folder(local: Path, remote: str | None, downloads: Downloads) -> Folder:
+    # A folder that is its own remote holds the only copy, and must not be taken for a cache.
+    folder = Folder(local, None if remote == str(local) else remote, downloads)
+    if not sum(folder.shard_sizes):
+        raise ValueError(f"{folder.source} is empty: its {INDEX} lists no samples. Fill it, or leave that domain out.")
+    return folder
+
+
+def _split_by_set(merged: FolderDataset, names: Sequence[str], root: Path) -> dict[str, Dataset[dict[str, Tensor]]]:
+    if len(merged) > _MAX_MERGED_ROWS:
+        raise ValueError(
+            f"{root} is one MDS folder of {len(merged):,} rows. Finding their domains means reading them all, so the "
+            f"limit is {_MAX_MERGED_ROWS:,}. Write one folder per domain."
+        )
+    indices = defaultdict(list)
+    for index in range(len(merged)):
+        indices[merged.row(index).get("set")].append(index)
+    if absent := [name for name in names if name not in indices]:
+        raise ValueError(
+            f"{root} is one MDS folder, and has no rows of {listed(absent)}: its `set` column has {listed(indices)}."
+        )
+    if others := [name for name in indices if name not in names]:
+        warn(f"{root} also has rows of {listed(others)}, which are not in `domains` and are left out.")
+    return {name: Subset(merged, indices[name]) for name in names}

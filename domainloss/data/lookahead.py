@@ -1,0 +1,36 @@
+"""Tells datasets that have ``plan_shards`` which shards they will be asked for, so that they can download ahead."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from domainloss.data.order import SampleOrder, Window
+from domainloss.data.schedule import Position
+
+LEAVING = -1.0
+
+
+class Lookahead:
+    def __init__(self, datasets: Sequence[Any], orders: Sequence[SampleOrder], repeats: bool) -> None:
+        self._listeners = {i: data for i, data in enumerate(datasets) if hasattr(data, "plan_shards") and len(data)}
+        self._orders, self._repeats = orders, repeats
+        self._proportions: Sequence[float] = ()
+        self._told: dict[int, tuple[Window, Window]] = {}
+
+    def tell(self, delivered: Position, planned: Position, proportions: Sequence[float]) -> None:
+        """Silent until a domain enters or leaves a window. Then all hear, so that their plans have the same origin."""
+        spans = {i: (delivered.drawn[i], max(delivered.drawn[i], planned.drawn[i] - 1)) for i in self._listeners}
+        if proportions == self._proportions and all(
+            old.start <= spans[i][0] < old.end and new.start <= spans[i][1] < new.end
+            for i, (old, new) in self._told.items()
+        ):
+            return
+        self._proportions = proportions
+        for i, (first, last) in spans.items():
+            order = self._orders[i]
+            old, new = self._told[i] = order.window_at(first), order.window_at(last)
+            due = dict.fromkeys(old.shards, LEAVING) if proportions[i] > 0 else {}
+            if proportions[i] > 0 and (self._repeats or new.start < order.size):
+                if self._repeats or new.end < order.size:
+                    due |= dict.fromkeys(order.window_at(new.end).shards, (new.end - last) / proportions[i])
+                due |= dict.fromkeys(new.shards, 0.0)
+            self._listeners[i].plan_shards(due)
