@@ -28,9 +28,12 @@ class Lookahead:
         for i, (first, last) in spans.items():
             order = self._orders[i]
             old, new = self._told[i] = order.window_at(first), order.window_at(last)
-            due = dict.fromkeys(old.shards, LEAVING) if proportions[i] > 0 else {}
-            if proportions[i] > 0 and (self._repeats or new.start < order.size):
-                if self._repeats or new.end < order.size:
+            due = dict.fromkeys(old.shards, LEAVING) if self._reads(i, old.start) else {}
+            if self._reads(i, new.start):
+                if self._reads(i, new.end):
                     due |= dict.fromkeys(order.window_at(new.end).shards, (new.end - last) / proportions[i])
                 due |= dict.fromkeys(new.shards, 0.0)
             self._listeners[i].plan_shards(due)
+
+    def _reads(self, domain: int, drawn: int) -> bool:
+        return self._proportions[domain] > 0 and (self._repeats or drawn < self._orders[domain].size)

@@ -76,7 +76,8 @@ class Cache:
         row[list(due)] = torch.tensor(list(due.values()), dtype=row.dtype)
         self._due[folder] = row
         self._plans[folder] = due
-        if any(self._is_wanted(Shard(folder, shard), when) for shard, when in due.items()) or self._limit is not None:
+        if self._limit is not None or any(self._is_wanted(Shard(folder, i), when) for i, when in due.items()):
+            # Under a limit, a plan that lets go of shards may make room for those of another folder.
             self._replanned = True
             if not self._ahead.setdefault(os.getpid(), threading.Lock()).locked():
                 threading.Thread(target=self._fetch_ahead, name="domainloss-ahead", daemon=True).start()

@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,7 +84,7 @@ class FolderDataset(Dataset[dict[str, Tensor]]):
         """Several rows together, so that one odd row cannot stop a run."""
         last = self.shard_sizes[shard] - 1
         rows = [self._cache.read(self._number, shard, row) for row in sorted({last * i // 3 for i in range(4)})]
-        if self._folder.remote is None and not self._folder.can_fetch(shard):  # fetched ones were checked on arrival
+        with suppress(FileNotFoundError):  # evicted since
             self._folder.check_size(shard, self._folder.paths[shard])
         check_dtype([row["tokens"] for row in rows], self._rows.token_dtype, self._folder.source)
         for row in rows:

@@ -68,7 +68,9 @@ class Folder:
         """Download, verify and unpack out of sight, then move into place. The caller holds the shard's lock."""
         # A fresh name, since a download that was given up may yet wake and write.
         private = Path(tempfile.mkdtemp(dir=self.staging(shard)))
-        stream = Stream(remote=self.source, local=str(private), keep_zip=False, **vars(self.downloads))
+        # Later versions of streaming count attempts, not retries, and refuse 0.
+        options: dict[str, Any] = vars(self.downloads) | {"download_retry": max(1, self.downloads.download_retry)}
+        stream = Stream(remote=self.source, local=str(private), keep_zip=False, **options)
         self._watch(lambda: stream.prepare_shard(self.reader(shard)), private)
         fetched = private / self._entries[shard]["raw_data"]["basename"]
         self.check_size(shard, fetched)
