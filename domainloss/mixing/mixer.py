@@ -66,7 +66,9 @@ class Mixer:
 
     def update(self, report: Report | Mapping[str, SupportsFloat | None]) -> Decision:
         """Hold, propose and limit. In a mapping of losses, ``None`` or a missing name is no data."""
-        results = self._from_report(report) if isinstance(report, Report) else self._from_losses(report)
+        return self._decide(self._from_report(report) if isinstance(report, Report) else self._from_losses(report))
+
+    def _decide(self, results: Mapping[str, DomainResult]) -> Decision:
         holds = {name: why for name, result in results.items() if (why := hold(self.guard, result))}
         losses = {name: r.loss for name, r in results.items() if name not in holds and r.loss is not None}
         free = {name: self._proportions[name] for name in losses}
@@ -109,9 +111,7 @@ class Mixer:
         results = dict.fromkeys(self._domains.names, DomainResult("no_data"))
         for name, value in losses.items():
             self._domains.id_of(name, "The mapping of losses")
-            if value is not None and value is not NO_DATA:
-                loss = as_float(value, f"the loss of {name!r}")
-                results[name] = DomainResult("ok" if math.isfinite(loss) else "non_finite", loss, tokens=1)
+            results[name] = result_from_loss(name, value, tokens=1)
         return results
 
     def _propose(self, free: dict[str, float], losses: dict[str, float]) -> dict[str, float] | None:
@@ -163,3 +163,10 @@ def check_rule_and_guard(rule: Rule, guard: Guard | None) -> Guard:
     if guard is not None and not isinstance(guard, Guard):
         raise TypeError(f"Expected `guard` to be a Guard, but got {guard!r}.")
     return guard or Guard()
+
+
+def result_from_loss(name: str, value: SupportsFloat | None, tokens: int) -> DomainResult:
+    if value is None or value is NO_DATA:
+        return DomainResult("no_data")
+    loss = as_float(value, f"the loss of {name!r}")
+    return DomainResult("ok" if math.isfinite(loss) else "non_finite", loss, tokens=tokens)

@@ -60,3 +60,8 @@ class Bandit(ExcessLoss):
 
     def _prior(self, proportion: float) -> float:
         return proportion
+
+
+class Constant:
+    def propose(self, proportions: Mapping[str, float], losses: Mapping[str, float]) -> dict[str, float]:
+        return dict(proportions)

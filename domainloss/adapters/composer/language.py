@@ -48,6 +48,7 @@ class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
         self.add_state("total_items", torch.zeros((), dtype=torch.int64, device="cpu"), dist_reduce_fx="sum")
         self._bad_labels = torch.zeros_like(self.total_items)  # not a state, so that checkpoints keep Composer's keys
         self._result: Tensor | float | None = None
+        self._tokens_on_all_ranks = 0
         self._logits_checked = False
         self._backoff = Backoff()
 
@@ -82,6 +83,7 @@ class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
                 f"Expected labels from 0 to the vocabulary size - 1, or `ignore_index` ({self.ignore_index}), but "
                 f"{bad_labels:.0f} were out of range."
             )
+        self._tokens_on_all_ranks = int(tokens)
         if tokens == 0:
             return NO_DATA
         loss = total.new_tensor(sum_loss / tokens)

@@ -1,0 +1,246 @@
+"""LLM-Shearing's dynamic batch loading, through the guarded mixer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, SupportsFloat
+
+import torch
+from composer import Logger, State
+from composer.utils import dist
+
+from domainloss._checks import VERSION_KEY, check_stored, listed
+from domainloss._warnings import warn
+from domainloss.adapters.composer.base import DomainCallback
+from domainloss.adapters.shearing.metrics import DomainCount
+from domainloss.data import MixtureLoader
+from domainloss.data.base import DomainLoader
+from domainloss.metrics.domains import Domains, by_name
+from domainloss.mixing import ExcessLoss, Guard, Mixer, Rule
+from domainloss.mixing.guard import Hold
+from domainloss.mixing.mixer import result_from_loss
+from domainloss.mixing.rules import Bandit, Constant
+
+_EVALUATOR = "eval"
+
+
+class DynamicLoadingCallback(DomainCallback):
+    """Updates the train proportions after each eval of the evaluator ``eval``. A domain with no data keeps its share.
+
+    It works with LLM-Shearing's dataset, and with a ``MixtureLoader`` that has ``domain_key="set"``.
+
+    Args:
+        target_loss: One for each of ``set_names``. Not needed for ``constant``.
+        proportion: The configured proportions, which replace those of a checkpoint that holds NaN.
+        set_names: The domains, in the order of the ids under ``set`` in each batch.
+        update_type: ``doremi``, ``bandit`` or ``constant``.
+        guard: Limits on each update. By default there are none, as in the original.
+    """
+
+    def __init__(
+        self,
+        target_loss: Sequence[float] | None = None,
+        proportion: Sequence[float] | None = None,
+        set_names: Sequence[str] | None = None,
+        update_type: str = "doremi",
+        *,
+        guard: Guard | None = None,
+    ) -> None:
+        super().__init__()
+        if set_names is None:
+            raise TypeError("Expected `set_names` to be the list of domains, but got None.")
+        self.set_names = list(Domains(set_names, "`set_names`").names)
+        self.n_domains = len(self.set_names)
+        self.target_loss, self.proportion, self.update_type = target_loss, proportion, update_type
+        start = self._named([1.0] * self.n_domains if proportion is None else proportion, "`proportion`")
+        self._mixer = _Mixer(start, self._rule(), Guard(max_ratio=None) if guard is None else guard)
+        if self._mixer.guard.max_stderr is not None:
+            raise ValueError(
+                "The guard's `max_stderr` needs standard errors, which LLM-Shearing's metrics do not keep. Use "
+                "`min_tokens`, or DomainLossMonitor with DynamicMixing."
+            )
+        self.count = -1  # unused, but an attribute of the original
+        self.used_domain_ids: list[list[int]] = [[] for _ in self.set_names]
+        self._counts = [0] * self.n_domains
+        self._before_step: tuple[list[int], list[int]] | None = None
+        self._eval_tokens: dict[str, int] = {}
+        self._updated_at: int | None = None
+        self._loaded_proportions: dict[str, float] | None = None
+        self._loader: Any = None
+
+    def update_proportion(self, current_prop: Sequence[float], losses: Sequence[SupportsFloat | None]) -> list[float]:
+        """The next proportions. A domain whose loss is ``None``, ``NO_DATA``, NaN or infinite keeps its share."""
+        self._mixer.rule = self._rule()  # `target_loss` and `update_type` may have been changed
+        self._mixer.proportions = self._named(current_prop, "`current_prop`")
+        before, enough = self._mixer.proportions, self._mixer.guard.min_tokens
+        results = {
+            name: result_from_loss(name, loss, self._eval_tokens.get(name, enough))
+            for name, loss in self._named(losses, "`losses`").items()
+        }
+        after = self._mixer._decide(results).proportions
+        return list((before if self.update_type == "constant" else after).values())
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        super().fit_start(state, logger)
+        self._check_set_up(state)
+        self._take_up_loader(state)
+        self._settle_counts(state)
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        self._before_step = list(self._counts), [len(ids) for ids in self.used_domain_ids]
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        if self._before_step:  # this event comes again when a step is retried
+            self._counts = list(self._before_step[0])
+            for ids, length in zip(self.used_domain_ids, self._before_step[1], strict=True):
+                del ids[length:]
+        if "set" not in state.batch:
+            raise ValueError(f"Expected each batch to have domain ids under 'set', but it has {listed(state.batch)}.")
+        # The original dataset resumes from the list of used samples. Ours keeps its own position.
+        keys = ["set"] if isinstance(self._loader, MixtureLoader) or "idx" not in state.batch else ["set", "idx"]
+        rows = state.device.tensor_to_device(torch.stack([state.batch[key].long() for key in keys], dim=1))
+        for domain, *sample in torch.cat(list(dist.all_gather(rows))).tolist():
+            if not 0 <= domain < self.n_domains:
+                raise ValueError(
+                    f"Expected the ids under 'set' to be from 0 to {self.n_domains - 1}, but got {domain}."
+                )
+            self._counts[domain] += 1
+            self.used_domain_ids[domain] += sample
+        self._settle_counts(state)
+        logger.log_metrics({f"metrics/train/{name}_weight": round(p, 4) for name, p in self._proportions().items()})
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        # An eval of weights that were just evaluated, as by `eval_first` after a resume, would apply its losses twice.
+        batch = int(state.timestamp.batch)
+        if state.dataloader_label != _EVALUATOR or state.train_dataloader is None or batch == self._updated_at:
+            return
+        self._take_up_loader(state)
+        metrics = self._eval_metrics(state)
+        losses = [metric.compute().item() for metric in metrics.values()]
+        self._eval_tokens = {
+            name: metric._tokens_on_all_ranks
+            for name, metric in metrics.items()
+            if hasattr(metric, "_tokens_on_all_ranks")
+        }
+        self._set_proportions(self.update_proportion(list(self._proportions().values()), losses))
+        self._updated_at, self._eval_tokens = batch, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            VERSION_KEY: 1,
+            "used_domain_ids": self.used_domain_ids,
+            "counts": list(self._counts),
+            "updated_at": self._updated_at,
+            "mixer": self._mixer.state_dict() | ({} if self._loader is None else {"proportions": self._proportions()}),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes our state, or the original's, which has ``used_domain_ids`` alone."""
+        ours = state_dict.keys() != {"used_domain_ids"}
+        if ours:
+            check_stored(
+                state_dict, "a DynamicLoadingCallback state", "used_domain_ids", "counts", "updated_at", "mixer"
+            )
+            if (names := list(state_dict["mixer"]["proportions"])) != self.set_names:
+                raise ValueError(f"The checkpoint has `set_names` {listed(names)}, but now they are {self.set_names}.")
+        used = self._named(state_dict["used_domain_ids"], "the checkpoint's `used_domain_ids`")
+        if ours:
+            self._mixer.load_state_dict(state_dict["mixer"])
+            self._loaded_proportions, self._updated_at = self._mixer.proportions, state_dict["updated_at"]
+        self.used_domain_ids = [list(ids) for ids in used.values()]
+        self._counts = list(state_dict["counts"]) if ours else [len(ids) for ids in self.used_domain_ids]
+
+    def _named(self, values: Sequence[Any], what: str) -> dict[str, Any]:
+        return by_name(values, self.set_names, what)
+
+    def _rule(self) -> Rule:
+        if self.update_type not in ("doremi", "bandit", "constant"):
+            raise ValueError(f"Expected `update_type` to be doremi, bandit or constant, but got {self.update_type!r}.")
+        if self.update_type == "constant":
+            return Constant()
+        if self.target_loss is None:
+            raise TypeError(
+                f"Expected a `target_loss` for each domain with `update_type` {self.update_type}, but got None."
+            )
+        return (Bandit if self.update_type == "bandit" else ExcessLoss)(self._named(self.target_loss, "`target_loss`"))
+
+    def _check_set_up(self, state: State) -> None:
+        train: Any = state.train_dataloader
+        for loader in [train, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)]:
+            if isinstance(loader, DomainLoader) and (loader.domain_key, list(loader.domains)) != (
+                "set",
+                self.set_names,
+            ):
+                raise ValueError(
+                    f"The model reads ids under 'set', in the order of `set_names` {self.set_names}, but the "
+                    f"{type(loader).__name__} has domain_key={loader.domain_key!r} and the domains "
+                    f"{listed(loader.domains)}. Give it the same; an eval domain may be an empty list."
+                )
+        if self.update_type == "constant":
+            return
+        self._require_evaluator(state, _EVALUATOR)
+        self._eval_metrics(state)
+        if not isinstance(train, MixtureLoader) and getattr(train, "num_workers", 0) > 0:
+            raise ValueError(
+                f"With num_workers={train.num_workers}, each worker samples from its own copy of the dataset, and "
+                "would ignore every update of the proportions. Set `train_loader.num_workers=0`, or switch to "
+                "`domainloss.MixtureLoader`, which works with any number of workers."
+            )
+
+    def _eval_metrics(self, state: State) -> dict[str, Any]:
+        metrics = state.eval_metrics[_EVALUATOR]
+        keys = {name: f"{name}_LanguageCrossEntropy" for name in self.set_names}
+        if missing := [key for key in keys.values() if key not in metrics]:
+            raise ValueError(
+                f"The evaluator {_EVALUATOR!r} lacks the metrics {listed(missing)}. Give the model the same "
+                "`set_names`, and check that the evaluator's `metric_names`, which are regular expressions, match them."
+            )
+        return {name: metrics[key] for name, key in keys.items()}
+
+    def _take_up_loader(self, state: State) -> None:
+        loader = self._loader = state.train_dataloader
+        if isinstance(loader, MixtureLoader):
+            if self._loaded_proportions is not None:
+                loader.set_proportions(self._loaded_proportions)  # the checkpoint may be from the original dataset
+        elif not hasattr(getattr(loader, "dataset", None), "update_proportion"):
+            raise TypeError(
+                "DynamicLoadingCallback needs a MixtureLoader, or a DataLoader over a dataset that has `proportion` "
+                f"and `update_proportion`, but got {loader!r}."
+            )
+        elif not all(map(math.isfinite, self._proportions().values())):
+            if self.proportion is None:
+                raise ValueError("The checkpoint's proportions are NaN. Pass `proportion` to resume from those.")
+            warn(f"The checkpoint's proportions are NaN. Resuming from the configured ones, {list(self.proportion)}.")
+            self._set_proportions([float(share) for share in self.proportion])
+        self._loaded_proportions = None
+
+    def _proportions(self) -> dict[str, float]:
+        if isinstance(self._loader, MixtureLoader):
+            return self._loader.proportions
+        shares = self._named(self._loader.dataset.proportion, "the dataset's `proportion`")
+        return {name: float(share) for name, share in shares.items()}
+
+    def _set_proportions(self, proportions: list[float]) -> None:
+        if isinstance(self._loader, MixtureLoader):
+            self._loader.set_proportions(proportions)
+        else:
+            self._loader.dataset.update_proportion(proportions)
+
+    def _settle_counts(self, state: State) -> None:
+        """These counts are in every checkpoint, and right after a retry, so they replace the metrics' own."""
+        for metric in (state.train_metrics or {}).values():
+            if isinstance(metric, DomainCount) and metric.set_name in self.set_names:
+                metric._settle(torch.tensor(self._counts[self.set_names.index(metric.set_name)]))
+
+
+class _Mixer(Mixer):
+    """Names the causes of a missing eval domain that are likely in LLM-Shearing."""
+
+    def _warn_held(self, holds: Mapping[str, Hold]) -> None:
+        remedy = (
+            "Likely causes: `eval_subset_num_batches` cuts off the last domains of an eval split that is sorted by "
+            "domain; or a name in `set_names` is misspelt ('c4' for 'c4-rp'), and its rows count as the first set."
+        )
+        super()._warn_held(
+            {n: replace(why, remedy=remedy) if why.cause == "no_data" else why for n, why in holds.items()}
+        )
