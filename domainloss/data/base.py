@@ -1,11 +1,12 @@
 """What both loaders share: the datasets behind one index, collation that adds the ids, and the rank-aware sampler."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate, get_worker_info
 
 from domainloss._checks import as_integer
 from domainloss._ranks import world
@@ -49,6 +50,13 @@ class DomainDatasets(Dataset[tuple[Ticket, Any]]):
         return ticket, sample
 
 
+class _SentByValue(torch.Tensor):
+    """Arrives from a worker as a plain tensor. A few ids are not worth a shared-memory file and its handshake."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return functools.partial(torch.tensor, dtype=self.dtype), (self.tolist(),)
+
+
 @dataclass(frozen=True)
 class Collate:
     collate_fn: Callable[[list[Any]], Any] | None
@@ -66,7 +74,8 @@ class Collate:
                     f"Expected `collate_fn` to give one row per sample, but it made {len(batch[key])} rows of {key!r} "
                     f"from {len(items)} samples, so their domains are unknown. Pack within each dataset instead."
                 )
-        batch[self.domain_key] = torch.tensor([ticket.domain for ticket, _ in items])
+        ids = torch.tensor([ticket.domain for ticket, _ in items])
+        batch[self.domain_key] = ids if get_worker_info() is None else ids.as_subclass(_SentByValue)
         return batch
 
 

@@ -244,6 +244,12 @@ def test_spawned_workers_download_and_share_a_failure(remote, local):
         data["cc"][0]
 
 
+def test_ids_arrive_from_workers_as_a_plain_tensor(remote):
+    (batch,) = EvalLoader(open_domains(remote, NAMES), 128, num_workers=1)
+    assert (type(batch["domain"]), batch["domain"].dtype) == (torch.Tensor, torch.int64)
+    assert batch["domain"].tolist() == [0, 1] * 64
+
+
 def on_rank(rank, remote, local, limit):
     data = open_domains(local, NAMES, remote=remote, cache_limit=limit)
     return drawn(data, batch_size=4, num_workers=2 * rank)
