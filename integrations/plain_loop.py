@@ -8,7 +8,6 @@ The same command goes on from the folder's latest checkpoint. Rank 0 prints one 
 import argparse
 import json
 import os
-from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -94,17 +93,19 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     metric = DomainCrossEntropy(loader.domains)
     mixer = Mixer(PROPORTIONS, ExcessLoss(TARGET_LOSS), Guard(floor=0.01, max_ratio=2.0))
     running = RunningLoss(WINDOW)
-    recent: deque[Report] = deque(maxlen=WINDOW)  # what the running loss is rebuilt from
-    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader, "mixer": mixer}
+    parts: dict[str, Any] = {
+        "model": model,
+        "optimizer": optimizer,
+        "loader": loader,
+        "mixer": mixer,
+        "running": running,
+    }
 
     done = 0
     if checkpoint := load_latest(options.folder):
         done = checkpoint["step"]
         for name, part in parts.items():
             part.load_state_dict(checkpoint[name])
-        recent.extend(map(Report.from_dict, checkpoint["recent"]))
-        for report in recent:
-            running.add(report)
 
     parallel = DistributedDataParallel(model)
     # The range comes first: the other way round, zip would draw one batch too many.
@@ -117,8 +118,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         optimizer.zero_grad()
 
         metric.update(logits, batch["labels"], batch["domain"])
-        recent.append(metric.report())
-        running.add(recent[-1])
+        running.add(metric.report())
         metric.reset()
 
         if step % options.eval_interval == 0:
@@ -130,7 +130,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
 
         # After the update: a checkpoint from before it would resume without it.
         if rank == 0 and (step % options.save_interval == 0 or step == options.steps):
-            checkpoint = {"version": 1, "step": step, "recent": [report.to_dict() for report in recent]}
+            checkpoint = {"version": 1, "step": step}
             checkpoint |= {name: part.state_dict() for name, part in parts.items()}
             save(checkpoint, options.folder / f"step-{step:09}.pt")
 

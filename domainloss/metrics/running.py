@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from domainloss._checks import as_integer
+from domainloss._checks import VERSION_KEY, as_integer, check_stored
 from domainloss.kernels.layout import Column
 from domainloss.metrics.domains import Domains
 from domainloss.metrics.report import Report
@@ -49,6 +49,21 @@ class RunningLoss:
         domains = self._reports[-1]._domains if self._reports else None
         steps = self._steps_since[domains.members(name)].min() if domains else np.inf
         return int(steps) if np.isfinite(steps) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole window, exactly, as strict JSON."""
+        since = [int(steps) if np.isfinite(steps) else None for steps in self._steps_since]
+        reports = [report.to_dict() for report in self._reports]
+        by_name = dict(zip(self.report().domains, since, strict=True))
+        return {VERSION_KEY: 1, "window": self.window, "reports": reports, "steps_since": by_name}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_stored(state, "a RunningLoss state", "window", "reports", "steps_since")
+        if state["window"] != self.window:
+            raise ValueError(f"The RunningLoss state has window {state['window']}, but this one has {self.window}.")
+        self._reports = deque(map(Report.from_dict, state["reports"]), maxlen=self._reports.maxlen)
+        since = [state["steps_since"][name] for name in self.report().domains]
+        self._steps_since = np.array([np.inf if steps is None else steps for steps in since])
 
     def __copy__(self) -> "RunningLoss":
         twin = RunningLoss(self.window)

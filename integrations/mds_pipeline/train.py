@@ -9,12 +9,12 @@ import sys
 import torch
 from composer import Evaluator, Trainer
 from composer.utils import dist, get_device, reproducibility
-from domainloss.adapters.streaming import open_domains
 from model import PerDomainModel
 from omegaconf import DictConfig, OmegaConf
 
 from domainloss import EvalLoader, MixtureLoader
 from domainloss.adapters.shearing import DynamicLoadingCallback
+from domainloss.adapters.streaming import open_domains
 
 
 def main(cfg: DictConfig) -> None:

@@ -79,11 +79,13 @@ def test_equal_sequences_and_huge_losses_read_without_error(loss, rows):
 
 
 @pytest.mark.parametrize(("window", "tokens_left"), [(2, 0), (3, 1), (None, 1)])
-def test_the_window_forgets_old_steps(window, tokens_left):
+def test_the_window_forgets_old_steps_and_survives_a_checkpoint(window, tokens_left):
     running = RunningLoss(window)
     assert (running.report()["wiki"].status, running.steps_since("wiki")) == ("no_data", None)
     for rows in [{"wiki": "A"}, {"code/c": "A"}, {"code/c": "BBB"}]:
         running.add(report_of(rows))
+        stored, running = json.dumps(running.state_dict(), sort_keys=True, allow_nan=False), RunningLoss(window)
+        running.load_state_dict(json.loads(stored))
     assert running.report()["wiki"].tokens == tokens_left
     assert running.report()["code/c"].loss == approx((LN4 + 3 * LN2) / 4)
     assert [running.steps_since(name) for name in ("wiki", "code", "code/python")] == [2, 0, None]
