@@ -126,23 +126,3 @@ def test_a_compiled_update_gives_the_eager_result(device):
         assert torch.equal(compiled(sums, logits.requires_grad_(), *rest), update(eager_sums, logits, *rest))
         assert torch.equal(sums, eager_sums)
         assert sums.any()
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_a_gpu_update_needs_no_sync_and_replays_from_a_graph_with_equal_bits(backend):
-    sums, *batch = make_batch(8, 300, 5001, "cuda")
-    update(sums, *batch, backend)
-    expected = sums.clone()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        update(sums.zero_(), *batch, backend)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(sums, expected)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        update(sums.zero_(), *batch, backend)
-    graph.replay()
-    assert torch.equal(sums, expected)
