@@ -12,7 +12,10 @@ from torch import Tensor
 
 from domainloss._extras import require
 from domainloss._warnings import warn
-from domainloss.kernels import torch_backend
+from domainloss.kernels import (
+    threads,  # noqa: F401 - must see every fork, also one before the Numba backend is loaded
+    torch_backend,
+)
 from domainloss.kernels.checks import LOGIT_DTYPES, check_backend
 from domainloss.kernels.layout import Column
 

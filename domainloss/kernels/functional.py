@@ -43,11 +43,15 @@ def scored_losses(logits: Tensor, labels: Tensor, *, ignore_index: int) -> Tenso
     check_logits(logits, labels)
     check_options(labels, ignore_index, False)
     logits, labels = _local(logits), _local(labels)
-    if is_compiling() or _choose("auto", logits, labels) != "torch":
+    if is_compiling():
         return token_losses(logits, labels, ignore_index=ignore_index)
+    kernels = backends.load(_choose("auto", logits, labels))
     out = _empty_losses(logits, labels)
     for piece in _pieces(logits, labels, out):
-        torch_backend.scored_losses(*piece, ignore_index)
+        if kernels is torch_backend:
+            kernels.scored_losses(*piece, ignore_index)
+        else:
+            kernels.token_losses(*piece, ignore_index, False)
     return out
 
 

@@ -6,11 +6,8 @@ infinity. They stay in this file because Numba's cache notices edits only to the
 
 # mypy: allow-untyped-decorators
 
-import contextlib
 import math
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -21,12 +18,16 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from domainloss.kernels import threads
 from domainloss.kernels.layout import Column, Fault
 
 _FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
 _FORMATS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
 _LANES = 64  # several registers wide, so that independent chains hide each other's latency
-_CHUNK = 4096  # logits that stay in the L1 cache between the pass for the maximum and the pass for the sum
+_CHUNK = 4096  # logits that are summed in float32, and that stay in the L1 cache in case they must be read again
+_PREFETCH_BYTES = 8192
+_CEILING = 64.0  # exponents are cut off here, where a chunk's sum cannot overflow
+_TRUSTED = math.exp(_CEILING - 1)  # a sum up to this has no term that was cut off
 _LOGITS_PER_CLAIM = 2**17
 _LOGITS_PER_THREAD = 2**19  # less work than this does not pay for waking a thread
 _LOWEST = float(np.finfo(np.float32).min)
@@ -38,24 +39,19 @@ _FLOATS, _INTS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
 
 def token_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int, shift_labels: bool) -> None:
     """Fill ``out``, on as many threads as torch uses."""
-    targets = np.full(labels.shape, ignore_index, np.int64)
-    targets[:, : labels.shape[1] - shift_labels] = _array(labels[:, int(shift_labels) :], torch.int64)
-    losses, cursor = out.numpy(), np.zeros(1, np.int64)
-
-    def work() -> None:
-        # The closure keeps the logits alive, even if the caller is interrupted while other threads read them.
-        layout = (logits.data_ptr(), *(stride * logits.element_size() for stride in logits.stride()))
-        _fill_losses(*layout, logits.shape[2], _FORMATS[logits.dtype], targets, ignore_index, losses, cursor)
-
-    helpers = []
-    # The pool refuses work once the interpreter is exiting. Rows are claimed, not dealt, so none is left undone.
-    with contextlib.suppress(RuntimeError):
-        for _ in range(min(torch.get_num_threads(), logits.numel() // _LOGITS_PER_THREAD) - 1):
-            helpers.append(_pool.submit(work))
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    _, length, vocab_size = logits.shape
+    targets = _array(labels, torch.int64)
+    if shift_labels:
+        targets[:, :-1], targets[:, -1] = targets[:, 1:].copy(), ignore_index
+    # Threads share out the scored tokens alone, so ignored ones cost them nothing.
+    tokens = (targets.ravel() != ignore_index).nonzero()[0].astype(np.int64, copy=False)
+    targets, losses = targets.take(tokens), np.zeros(labels.shape, np.float32)
+    layout = (logits.data_ptr(), *(stride * logits.element_size() for stride in logits.stride()))
+    addresses = (array.ctypes.data for array in (tokens, targets, losses))
+    job = np.array([0, *layout, length, vocab_size, _FORMATS[logits.dtype], len(tokens), *addresses], np.int64)
+    count = min(torch.get_num_threads(), len(tokens) * vocab_size // _LOGITS_PER_THREAD)
+    threads.run(_fill_losses.ctypes, job.ctypes.data, count, owners=(job, logits, tokens, targets, losses))
+    out.numpy()[...] = losses
 
 
 def accumulate(
@@ -88,18 +84,6 @@ def _array(tensor: Tensor, dtype: torch.dtype) -> Any:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
-def _new_pool() -> None:
-    # Numba's own pools either abort after a fork or must not be entered from two threads. Threads start on demand.
-    global _pool
-    _pool = ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="domainloss")
-
-
-_pool: ThreadPoolExecutor
-_new_pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)
-
-
 def _floats(value: float) -> Any:
     return ir.Constant(_FLOATS, [float(np.float32(value))] * _LANES)
 
@@ -128,13 +112,17 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _load(context: Any, builder: Any, address: Any, form: int) -> Any:
-    """One vector of logits, as float32."""
+    """One vector of logits, as float32, in any order."""
     stored = _FLOATS if form == _FLOAT32 else ir.VectorType(_I16, _LANES)
     raw = builder.load(builder.inttoptr(address, stored.as_pointer()), align=1)
     if form == _FLOAT32:
         return raw
     if form == _BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _ints(16)), _FLOATS)
+        # Shifting and masking pairs takes half the instructions of widening each logit.
+        pairs = builder.bitcast(raw, ir.VectorType(_I32, _LANES // 2))
+        low = builder.shl(pairs, ir.Constant(pairs.type, [16] * (_LANES // 2)))
+        high = builder.and_(pairs, ir.Constant(pairs.type, [~0xFFFF] * (_LANES // 2)))
+        return builder.bitcast(builder.shuffle_vector(low, high, ir.Constant(_INTS, list(range(_LANES)))), _FLOATS)
     triple, _, features = context.codegen().magic_tuple()
     if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
         return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), _LANES)), _FLOATS)
@@ -146,8 +134,9 @@ def _load(context: Any, builder: Any, address: Any, form: int) -> Any:
 
 
 def _add_exp(builder: Any, total: Any, x: Any) -> Any:
-    """``total + exp(x)`` for ``x <= 0``. NaN comes through, and anything below -87.7 adds exactly 0."""
+    """``total + exp(min(x, _CEILING))``. NaN comes through, and anything below -87.7 adds exactly 0."""
     x = _larger(builder, _floats(-88), x)
+    x = builder.select(builder.fcmp_ordered("<", _floats(_CEILING), x), _floats(_CEILING), x)
     # Adding this rounds x / ln 2 to an integer n, and leaves the exponent field of 2^n in the low bits.
     magic, log2_e = _floats(1.5 * 2**23 + 127), _floats(math.log2(math.e))
     rounded = _fma(builder, x, log2_e, magic)
@@ -174,7 +163,7 @@ def _fold(context: Any, builder: Any, span: Any, initial: Any, step: Any, merge:
         ):
             here = builder.add(address, builder.mul(loop.index, _I64(_LANES * width)))
             for line in range(0, _LANES * width if prefetch else 0, 64):
-                ahead = builder.inttoptr(builder.add(here, _I64(_CHUNK * width + line)), _I8.as_pointer())
+                ahead = builder.inttoptr(builder.add(here, _I64(_PREFETCH_BYTES + line)), _I8.as_pointer())
                 _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
             builder.store(step(builder.load(state), _load(context, builder, here, form)), state)
     vector = builder.load(state)
@@ -199,7 +188,7 @@ def _span_peak(typing_context: Any, address: Any, count: Any, form: Any, peak: A
 
 @_intrinsic
 def _span_sum(typing_context: Any, address: Any, count: Any, form: Any, peak: Any) -> Any:
-    """The sum of ``exp(logit - peak)``. It is the slow pass, so the next chunk is fetched meanwhile."""
+    """The sum of ``exp(logit - peak)``. It fetches the logits that come next meanwhile."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         peaks = _splat(builder, arguments[3])
@@ -239,6 +228,14 @@ def _claim(typing_context: Any, address: Any, count: Any) -> Any:
 
 
 @_intrinsic
+def _pointer(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
+
+
+@_intrinsic
 def _stack_chunk(typing_context: Any) -> Any:
     """The address of room for one chunk, which lasts until the calling function returns."""
 
@@ -264,14 +261,14 @@ def _fill_absent(typing_context: Any, address: Any, count: Any, form: Any) -> An
     return types.void(*[types.int64] * 3), generate
 
 
-def _kernel(signature: str) -> Callable[[Any], Any]:
+def _kernel(signature: str, jit: Any = numba.njit) -> Callable[[Any], Any]:
     def build(function: Any) -> Any:
         options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
         try:
-            return numba.njit(signature, cache=True, **options)(function)
+            return jit(signature, cache=True, **options)(function)
         except Exception:
             # A cache that is unwritable or damaged should only cost time. Any other error comes again.
-            return numba.njit(signature, **options)(function)
+            return jit(signature, **options)(function)
 
     return build
 
@@ -298,43 +295,35 @@ def _row_loss(row: int, stride: int, vocab_size: int, form: int, label: int) -> 
                 _gather(scratch, address, stride, count, width)
                 _fill_absent(scratch + count * width, padded - count, form)
                 address = scratch
-            top = _span_peak(address, padded, form, peak)
-            if top > peak:
+            # The label's own logit nearly always serves as the peak, which spares a pass for the maximum.
+            part = _span_sum(address, padded, form, peak)
+            if part > _TRUSTED:
+                top = _span_peak(address, padded, form, peak)
                 peak, others = top, others * math.exp(peak - top)
-            others += _span_sum(address, padded, form, peak)
+                part = _span_sum(address, padded, form, peak)
+            others += part
             start += count
     margin: float = picked - peak
     return math.log1p(others + math.expm1(margin)) - margin
 
 
-@_kernel("void(int64, int64, int64, int64, int64, int64, int64[:, ::1], int64, float32[:, :], int64[::1])")
-def _fill_losses(
-    address: int,
-    row_stride: int,
-    time_stride: int,
-    stride: int,
-    vocab_size: int,
-    form: int,
-    labels: Any,
-    ignore_index: int,
-    out: Any,
-    cursor: Any,
-) -> None:
+@_kernel("void(int64)", numba.cfunc)
+def _fill_losses(job: int) -> None:
+    """Work through the tokens of the job at this address. Its first field is the cursor that all threads share."""
+    fields = numba.carray(_pointer(job), 12, np.int64)
+    address, row_stride, time_stride, stride, length, vocab_size, form, scored = fields[1:9]
+    tokens = numba.carray(_pointer(fields[9]), scored, np.int64)
+    labels = numba.carray(_pointer(fields[10]), scored, np.int64)
+    out = numba.carray(_pointer(fields[11]), tokens[-1] + 1 if scored else 0, np.float32)
     count = max(1, _LOGITS_PER_CLAIM // vocab_size)
     while True:
-        first = _claim(cursor.ctypes.data, count)
-        if first >= labels.size:
+        first = _claim(job, count)
+        if first >= scored:
             return
-        for token in range(first, min(first + count, labels.size)):
-            row, time = divmod(token, labels.shape[1])
-            label = labels[row, time]
-            if label == ignore_index:
-                out[row, time] = 0
-            elif 0 <= label < vocab_size:
-                start = address + row * row_stride + time * time_stride
-                out[row, time] = _row_loss(start, stride, vocab_size, form, label)
-            else:
-                out[row, time] = math.nan
+        for index in range(first, min(first + count, scored)):
+            token, label = tokens[index], labels[index]
+            start = address + token // length * row_stride + token % length * time_stride
+            out[token] = _row_loss(start, stride, vocab_size, form, label) if 0 <= label < vocab_size else math.nan
 
 
 @_kernel("void(float64[:, ::1], float64[:, ::1], int64[:, ::1], int64[:, ::1], int64[:, ::1], boolean, int64, int64)")

@@ -28,9 +28,13 @@ class SumMetric(Metric):
         return self
 
     def _move_to(self, device: torch.device) -> None:
-        self._device = state_device(device)
+        # Setting a module's attribute is slow, and some metrics call this at every update.
+        device = state_device(device)
+        if self._device != device:
+            self._device = device
         for name in self._sum_states:
-            setattr(self, name, getattr(self, name).to(self._device))
+            if (state := getattr(self, name)).device != device:
+                setattr(self, name, state.to(device))
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         # torchmetrics' wrapper warns when there was no update, which is a valid state here; gathers each state

@@ -1,14 +1,40 @@
+import math
+import sys
+
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from domainloss.kernels import token_losses
+from tests.kernels.reference import reference_losses
 
 pytest.importorskip("numba")
 
 
-def test_threads_follow_torch_and_survive_concurrent_calls_forks_and_exit(python):
-    printed = python("""
+@given(
+    rises=st.lists(st.tuples(st.integers(0, 12_999), st.floats(50, 100)), min_size=1, max_size=4),
+    label=st.integers(0, 12_999),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_logits_far_above_the_labels_match_float64(rises, label, dtype):
+    # Around this height the kernel stops trusting the label's logit as the peak.
+    logits, labels = torch.arange(13_000.0).sin()[None], torch.tensor([label])
+    for start, height in rises:
+        logits[0, start:] += height
+    found = token_losses(logits.to(dtype), labels, backend="numba")
+    assert math.isclose(found.item(), reference_losses(logits.to(dtype), labels).item(), rel_tol=1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("pool", ["torch's", "our own"])
+def test_threads_follow_torch_and_survive_concurrent_calls_forks_and_exit(python, pool):
+    code = """
         import atexit, os, threading
         from concurrent.futures import ThreadPoolExecutor
         import torch
-        from domainloss.kernels import token_losses
+        from torch.utils.data import DataLoader
+        from domainloss.kernels import threads, token_losses
 
         def run(*_):
             return token_losses(logits, labels, backend="numba")
@@ -16,21 +42,30 @@ def test_threads_follow_torch_and_survive_concurrent_calls_forks_and_exit(python
         def helpers():
             return sum(thread.name.startswith("domainloss") for thread in threading.enumerate())
 
-        logits, labels = torch.randn(128, 30001), torch.randint(30001, (128,))
+        def right_and_new_threads(count):
+            torch.set_num_threads(count)
+            before = len(os.listdir("/proc/self/task"))
+            return torch.equal(run(), expected), len(os.listdir("/proc/self/task")) - before
+
+        if os.environ["POOL"] == "our own":
+            threads._parallel = None
         torch.set_num_threads(1)
-        expected = run()
-        print(helpers())
-        torch.set_num_threads(2)
-        print(torch.equal(run(), expected), helpers())
+        logits, labels = torch.randn(128, 30001), torch.randint(30001, (128,))
+        expected = torch.stack([token_losses(*row, backend="numba") for row in zip(logits, labels)])
+        print(*right_and_new_threads(1))
+        print(*right_and_new_threads(2), helpers())
         with ThreadPoolExecutor(4) as callers:
             print(all(torch.equal(found, expected) for found in callers.map(run, range(16))), flush=True)
         if os.fork() == 0:
             print(torch.equal(run(), expected), helpers(), flush=True)
             os._exit(0)
         os.wait()
+        loader = DataLoader(range(2), num_workers=2, collate_fn=run, multiprocessing_context="fork")
+        print([torch.equal(found, expected) for found in loader])
         atexit.register(lambda: print(torch.equal(run(), expected)))
-    """)
-    assert printed.splitlines() == ["0", "True 1", "True", "True 1", "True"]
+    """
+    two_threads = f"True 1 {int(pool == 'our own')}"
+    assert python(code, POOL=pool).splitlines() == ["True 0", two_threads, "True", "True 1", "[True, True]", "True"]
 
 
 def test_a_cpu_without_half_floats_is_right_and_compiles_once_unless_the_cache_is_damaged(python, tmp_path):
@@ -39,7 +74,7 @@ def test_a_cpu_without_half_floats_is_right_and_compiles_once_unless_the_cache_i
         from domainloss.kernels import numba_backend, token_losses
 
         def compilations():
-            return len(numba_backend._fill_losses.stats.cache_misses + numba_backend._add_batch.stats.cache_misses)
+            return (not numba_backend._fill_losses.cache_hits) + len(numba_backend._add_batch.stats.cache_misses)
 
         every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16)
         logits = torch.stack([every_half, torch.zeros_like(every_half)], 1)

@@ -63,8 +63,9 @@ class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
         scored = labels != self.ignore_index
         self._result = None
         self.sum_loss = self.sum_loss + losses.to(self.device).sum(dtype=torch.float64)
-        self.total_items = self.total_items + scored.sum()
-        self._bad_labels = self._bad_labels + (scored & ((labels < 0) | (labels >= logits.shape[-1]))).sum()
+        self.total_items = self.total_items + scored.count_nonzero()
+        bad = scored & (labels.clamp(0, logits.shape[-1] - 1) != labels)
+        self._bad_labels = self._bad_labels + bad.count_nonzero()
 
     def compute(self) -> Any:
         if self._result is None:
