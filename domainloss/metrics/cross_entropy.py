@@ -1,6 +1,5 @@
 """The torchmetrics metric."""
 
-import functools
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -176,7 +175,7 @@ class DomainCrossEntropy(SumMetric):
 
     def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
         # torchmetrics' wrapper would count an update that was refused.
-        return functools.wraps(update)(lambda *args, **kwargs: update(*args, **kwargs))
+        return update
 
     def _sync_dist(self, dist_sync_fn: Callable[..., Any] | None = None, process_group: Any = None) -> None:
         self.sums = self._sum_with(self.sums, dist_sync_fn, process_group or self.process_group).clone()
