@@ -6,13 +6,21 @@ UV := .tools/bin/uv
 # Without cached bytecode, each of the many test processes spends most of its time importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check env clean
+.PHONY: demo test bench bench-gpu check env clean
 
 demo: env
 	$(ENV)/bin/domainloss demo $(ARGS)
 
 test: env
 	$(ENV)/bin/python -m pytest -n 2 $(ARGS)
+
+bench: env
+	$(ENV)/bin/python -m benchmarks.speed $(ARGS)
+
+# Builds no environment: a GPU machine has the torch that suits its driver. Only the tests need pytest and hypothesis.
+bench-gpu:
+	$(PYTHON) -m benchmarks.speed --device cuda --output bench-gpu.md $(ARGS); status=$$?; \
+	$(PYTHON) -m pytest -m gpu tests/kernels && exit $$status
 
 check: env
 	$(ENV)/bin/ruff check .

@@ -1,0 +1,55 @@
+import math
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from benchmarks import contestants, measuring, speed
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_part_runs_and_every_bar_gets_a_verdict(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(speed, "SHAPES", {100: 32})
+    monkeypatch.setattr(speed, "BAR_VOCABULARIES", (100,))
+    monkeypatch.setattr(measuring, "TURN_SECONDS", 1e-6)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # each build would take seconds
+    speed.main(["--rounds=2", f"--output={tmp_path / 'speed.md'}"])
+    text = (tmp_path / "speed.md").read_text()
+    assert text.strip() in capsys.readouterr().out
+    bars = [line.strip("| ").split(" | ") for line in text.partition("## Bars")[2].splitlines()[4:]]
+    composer = find_spec("composer") is not None
+    assert len(bars) == 10 + composer
+    assert all(float(measured) >= 0 and verdict in ("yes", "NO") for _, measured, _, verdict in bars)
+    assert ("DomainLossMonitor" in text) == composer
+
+
+@pytest.mark.parametrize(
+    ("measured", "relation", "verdict"),
+    [
+        (2, "at least", "yes"),
+        (1.999, "at least", "NO"),
+        (2, "above", "NO"),
+        (1, "at most", "yes"),
+        (2.001, "at most", "NO"),
+        (math.nan, "at most", "not measured"),
+    ],
+)
+def test_a_bar_is_judged_before_rounding(measured, relation, verdict):
+    assert speed.Bar("claim", measured, relation, 2).row()[-1] == verdict
+
+
+def test_a_contestant_with_a_wrong_loss_is_not_timed():
+    batch = contestants.Batch.random(32, 100, torch.bfloat16, CPU)
+    wrong = contestants.unreduced(batch, lambda *tensors: 1.01 * contestants.eager_losses(*tensors))
+    with pytest.raises(RuntimeError, match="disagree"):
+        speed.checked({contestants.DEFAULT: contestants.ours(batch), "wrong": wrong})
+
+
+def test_the_peak_counts_memory_that_is_freed_again():
+    peak = measuring.peak_megabytes(lambda: torch.ones(25_000_000).sum(), CPU)
+    if math.isnan(peak):
+        pytest.skip("needs glibc")
+    assert peak > 90
+    assert measuring.peak_megabytes(lambda: None, CPU) < 10
