@@ -16,6 +16,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+from numba.np.numpy_support import carray
 from torch import Tensor
 
 from domainloss.kernels import threads
@@ -310,11 +311,11 @@ def _row_loss(row: int, stride: int, vocab_size: int, form: int, label: int) -> 
 @_kernel("void(int64)", numba.cfunc)
 def _fill_losses(job: int) -> None:
     """Work through the tokens of the job at this address. Its first field is the cursor that all threads share."""
-    fields = numba.carray(_pointer(job), 12, np.int64)
+    fields = carray(_pointer(job), 12, np.int64)
     address, row_stride, time_stride, stride, length, vocab_size, form, scored = fields[1:9]
-    tokens = numba.carray(_pointer(fields[9]), scored, np.int64)
-    labels = numba.carray(_pointer(fields[10]), scored, np.int64)
-    out = numba.carray(_pointer(fields[11]), tokens[-1] + 1 if scored else 0, np.float32)
+    tokens = carray(_pointer(fields[9]), scored, np.int64)
+    labels = carray(_pointer(fields[10]), scored, np.int64)
+    out = carray(_pointer(fields[11]), tokens[-1] + 1 if scored else 0, np.float32)
     count = max(1, _LOGITS_PER_CLAIM // vocab_size)
     while True:
         first = _claim(job, count)
