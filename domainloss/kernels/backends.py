@@ -111,6 +111,11 @@ def _results(kernels: ModuleType, device: torch.device) -> Iterator[Tensor]:
     sums = torch.zeros(3, len(Column), dtype=torch.float64, device=device)
     kernels.accumulate(sums, losses, labels, domain_ids, labels, vocab_size, -100)
     yield sums
+    # Long rows and many domains take other paths.
+    steps = torch.arange(600, device=device).view(2, 300)
+    sums = torch.zeros(131, len(Column), dtype=torch.float64, device=device)
+    kernels.accumulate(sums, steps.float(), steps, steps % 131, None, 599, -100)
+    yield sums
 
 
 @contextlib.contextmanager
