@@ -52,3 +52,11 @@ def from_first_rank(value: T, group: Any = None) -> T:
     box = [value]
     dist.broadcast_object_list(box, src=0 if group is None else dist.get_global_rank(group, 0), group=group)
     return box[0]
+
+
+def from_all_ranks(value: T) -> list[T]:
+    if not is_distributed() or dist.get_world_size() == 1:
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -3,6 +3,7 @@
 import typer
 
 from domainloss.cli.demo import demo
+from domainloss.cli.diagnose import diagnose
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -13,3 +14,4 @@ def _root() -> None:
 
 
 app.command(epilog="Example: domainloss demo --data corpus/train --output mixture.png")(demo)
+app.command(epilog="Example: domainloss diagnose output/checkpoint-500 --accumulation 8")(diagnose)

@@ -26,6 +26,6 @@ def test_help_has_an_example_and_needs_no_slow_import(command):
 @pytest.mark.parametrize(("module", "extra"), [("typer", "cli"), ("matplotlib", "cli"), ("composer", "composer")])
 def test_a_missing_extra_is_named_in_one_line(module, extra):
     done = run_without([module], "demo")
-    assert done.returncode == 1
+    assert done.returncode == 2
     (line,) = done.stderr.splitlines()
     assert f'pip install ".[{extra}]"' in line

@@ -28,7 +28,8 @@ def demo(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["domainloss", "demo", "--steps", "8", "--evals", "4", *arguments])
         with pytest.raises(SystemExit) as stop:
             main()
-        return stop.value.code, capsys.readouterr().out
+        out, err = capsys.readouterr()
+        return err.rstrip() if stop.value.code else 0, out
 
     return run
 

@@ -47,3 +47,7 @@ class DomainCallback(Callback):
                 f"{type(self).__name__} needs an evaluator labelled {label!r}, but the Trainer has {listed(labels)}. "
                 f"Pass `eval_dataloader=Evaluator(label={label!r}, ...)`."
             )
+
+
+def unwrapped_model(state: State) -> object:
+    return getattr(state.model, "module", state.model) if state.is_model_ddp else state.model

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
 from domainloss._warnings import Backoff
-from domainloss.adapters.composer.base import DomainCallback
+from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
 from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
 from domainloss.data.base import DomainLoader
 from domainloss.kernels import check_backend
@@ -138,7 +138,7 @@ class DomainLossMonitor(DomainCallback):
     def _attach(self, state: State, metrics: dict[str, Any], label: str, loader: object) -> None:
         if sum(isinstance(callback, DomainLossMonitor) for callback in state.callbacks) > 1:
             raise ValueError("A Trainer takes one DomainLossMonitor: two would share a metric and a checkpoint entry.")
-        if getattr(_model(state), "use_logits", True) is False:
+        if getattr(unwrapped_model(state), "use_logits", True) is False:
             raise RuntimeError(_NEVER_FED)
         self._id_maps[label] = self._id_map(loader)
         metrics[_METRIC] = DomainTokens(self.domains, self._ignore_index, self._backend)
@@ -171,7 +171,7 @@ class DomainLossMonitor(DomainCallback):
             ids = id_map[ids]
         inputs = batch.get("labels", batch.get("input_ids"))
         length = inputs.shape[1] if isinstance(inputs, Tensor) and inputs.ndim == 2 else None
-        model_shifts = getattr(_model(state), "shift_labels", True) is not False
+        model_shifts = getattr(unwrapped_model(state), "shift_labels", True) is not False
         self._metric(state, label).microbatch = Microbatch(ids, length, model_shifts)
 
     def _undo_failed_attempt(self, state: State, label: str) -> None:
@@ -190,10 +190,6 @@ class DomainLossMonitor(DomainCallback):
         values = _losses(report, f"metrics/{label}/", "_LanguageCrossEntropy")
         logger.log_metrics(values | {f"metrics/{label}/{name}_tokens": report[name].tokens for name in report})
         return report
-
-
-def _model(state: State) -> object:
-    return getattr(state.model, "module", state.model) if state.is_model_ddp else state.model
 
 
 def _losses(report: Report, prefix: str, suffix: str) -> dict[str, float]:

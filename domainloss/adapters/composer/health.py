@@ -1,0 +1,110 @@
+"""Health checks in a Composer run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from composer import Logger, State
+from torch import Tensor
+
+from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
+from domainloss.adapters.composer.monitor import DomainLossMonitor
+from domainloss.health import Finding, Step
+from domainloss.health.watch import Watch
+
+
+class HealthCallback(DomainCallback):
+    """Says why a loss is NaN, huge or stuck, as early as the evidence allows.
+
+    Args:
+        on_fatal: After a fatal finding, ``warn`` goes on, ``stop`` ends training after that step, and ``raise`` raises
+            ``UnhealthyRunError`` before that step's checkpoint. All ranks act together.
+        shift_labels: Whether the model shifts the batch's labels. By default a ``HuggingFaceModel`` is asked; for
+            other models it is unknown, and labels that are shifted twice go unnoticed.
+        ignore_index: The label of tokens that are not scored.
+    """
+
+    def __init__(self, on_fatal: str = "warn", *, shift_labels: bool | None = None, ignore_index: int = -100) -> None:
+        super().__init__()
+        self._watch, self._shift_labels = Watch(on_fatal, ignore_index), shift_labels
+        self._microbatches = 0
+        self._grad_norm: Tensor | None = None
+        self._scale_before: float | None = None
+        self._batch_seen = False
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Each code once, in the order found. The same on every rank."""
+        return self._watch.findings
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        super().fit_start(state, logger)
+        model: Any = unwrapped_model(state)
+        shifts = getattr(model, "shift_labels", None) if self._shift_labels is None else self._shift_labels
+        vocab_size = getattr(getattr(model, "config", None), "vocab_size", None)
+        self._watch.start(model, state.optimizers[0], vocab_size, shifts)
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        self._scale_before = _loss_scale(state)
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        self._watch.begin_step()  # again, if the step is retried
+        self._microbatches = 0
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._batch_seen = self._watch.vocab_size is not None
+        if self._batch_seen:
+            self._see_batch(state)
+
+    def after_forward(self, state: State, logger: Logger) -> None:
+        # A plain model shows its vocabulary only in its logits.
+        logits = state.outputs.get("logits") if isinstance(state.outputs, Mapping) else state.outputs
+        if isinstance(logits, Tensor) and logits.ndim == 3:
+            self._watch.vocab_size = logits.shape[-1]
+        if not self._batch_seen:
+            self._see_batch(state)
+
+    def _see_batch(self, state: State) -> None:
+        # A rank that runs out of memory would leave the others in the collective.
+        self._watch.see_batch(state.batch, int(state.timestamp.batch) + 1, share=not state.auto_microbatching)
+
+    def after_loss(self, state: State, logger: Logger) -> None:
+        loss: Any = state.loss
+        if isinstance(loss, Mapping):
+            loss = loss["total"] if "total" in loss else list(loss.values())
+        parts = [loss] if isinstance(loss, Tensor) else loss
+        self._watch.see_loss(torch.stack([part.detach().float().mean() for part in parts]).sum())
+        self._microbatches += 1
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        # After clipping, if the run clips; and of this rank's part, if the model is sharded.
+        grads = [getattr(p.grad, "_local_tensor", p.grad) for p in state.model.parameters() if p.grad is not None]
+        norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads if not grad.is_sparse]
+        self._grad_norm = torch.stack(norms).norm() if norms else None
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        scale, before = _loss_scale(state), self._scale_before
+        step = Step(
+            step=int(state.timestamp.batch),
+            grad_norm=None if self._grad_norm is None else float(self._grad_norm),
+            loss_scale=scale,
+            skipped=scale is not None and before is not None and scale < before,
+        )
+        monitor = next((each for each in state.callbacks if isinstance(each, DomainLossMonitor)), None)
+        report = monitor.reports.get("train") if monitor else None
+        self._watch.end_step(step, report, loss_weight=1 / max(self._microbatches, 1))
+        if self._watch.should_stop:
+            state.stop_training()
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        super().fit_end(state, logger)
+        self._watch.finish()
+
+
+def _loss_scale(state: State) -> float | None:
+    scaler = state.scaler
+    return (
+        float(scaler.get_scale())
+        if scaler is not None and scaler.is_enabled() and state.precision.value == "amp_fp16"
+        else None
+    )

@@ -1,0 +1,11 @@
+"""Per-domain loss and health checks for the transformers ``Trainer`` and TRL's ``SFTTrainer``."""
+
+from domainloss._extras import require
+
+require("domainloss.adapters.transformers", transformers="transformers accelerate")
+
+from domainloss.adapters.transformers.health import HealthCallback  # noqa: E402
+from domainloss.adapters.transformers.tracking import DomainTracker, track_domains  # noqa: E402
+from domainloss.health import UnhealthyRunError  # noqa: E402
+
+__all__ = ["DomainTracker", "HealthCallback", "UnhealthyRunError", "track_domains"]

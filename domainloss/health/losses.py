@@ -1,0 +1,181 @@
+"""Losses that are NaN, zero, huge or stuck."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from domainloss.health.finding import Finding, Severity, causes
+from domainloss.health.step import Step, Tally, broken
+
+_NAN_CAUSES = ("fp16_adam_epsilon", "non_finite_weights", "loss_scale_collapse", "untrained_embedding")
+# A model that starts from scratch is near ln V too, but its loss varies with the batch. So the fewer the points, the
+# flatter they have to be: (points, their greatest range).
+_FLAT = ((10, 0.002), (50, 0.02), (200, 0.08))
+
+
+@dataclass(frozen=True)
+class Run:
+    """What is known of the run. ``logged`` losses have been through the transformers Trainer's NaN filter."""
+
+    logged: bool = False
+    interval: int | None = None
+    accumulation: int | None = None
+    vocab_size: int | None = None
+    pretrained: bool = False
+
+    @property
+    def uniform_loss(self) -> float:
+        """ln V, or that of a large vocabulary if the size is unknown."""
+        return math.log(self.vocab_size or 256_000)
+
+
+class NonFinite:
+    def __init__(self) -> None:
+        self._tally = Tally()
+
+    def add(self, step: Step) -> None:
+        if step.loss is not None:
+            self._tally.add(broken(step.loss) and step.tokens != 0, step)
+
+    def findings(self, run: Run) -> Iterator[Finding]:
+        tally = self._tally
+        if tally.count:
+            # A loss scaler skips the odd bad step, and the weights are none the worse.
+            severity: Severity = "warning" if tally.first.skipped and tally.longest < 3 else "fatal"
+            possible = [*_NAN_CAUSES, "learning_rate_too_high"] + ["no_supervised_tokens"] * (
+                tally.first.tokens is None
+            )
+            yield tally.finding("non_finite_loss", severity, f"The loss is NaN or infinite: {tally}.", *possible)
+
+
+class Zero:
+    """A loss of exactly 0 is a hidden NaN, a batch with no labels, or a loss that has converged below the rounding."""
+
+    def __init__(self) -> None:
+        self._empty, self._with_nan_norm, self._unexplained = Tally(), Tally(), Tally()
+        self._positive: deque[Step] = deque(maxlen=2)
+        self._before_nan: list[Step] | None = None
+
+    def add(self, step: Step) -> None:
+        if step.loss is None:
+            return
+        zero = step.loss == 0 and step.tokens is None
+        converged = bool(self._positive) and (self._positive[-1].loss or 0) < 0.01
+        self._empty.add(step.tokens == 0 or (zero and step.grad_norm == 0 and not converged), step)
+        self._with_nan_norm.add(zero and broken(step.grad_norm), step)
+        self._unexplained.add(zero and not converged and not broken(step.grad_norm) and step.grad_norm != 0, step)
+        if self._with_nan_norm.count and self._before_nan is None:
+            self._before_nan = list(self._positive)
+        if 0 < step.loss < math.inf:
+            self._positive.append(step)
+
+    def findings(self, run: Run) -> Iterator[Finding]:
+        empty, unexplained = self._empty, self._unexplained
+        if empty.count:
+            lasting = empty.longest >= 20 or (empty.count == empty.seen and (run.logged or empty.count >= 3))
+            sign = (
+                "No token is scored" if empty.first.tokens == 0 else "Loss and grad norm are 0, as with no scored token"
+            )
+            yield empty.finding("no_supervised_tokens", "fatal" if lasting else "warning", f"{sign}: {empty}.")
+        inflated = bool(self._positive) and _is_inflated(list(self._positive), run)
+        if run.logged and self._before_nan is not None:
+            yield _hidden_nan(self._with_nan_norm, self._before_nan, run)
+        elif run.logged and self._positive and unexplained.run >= (1 if inflated else 2):
+            yield _hidden_nan(unexplained, list(self._positive), run)
+        elif unexplained.count:
+            possible = ["hidden_nan"] * run.logged + ["no_supervised_tokens"]
+            yield unexplained.finding("zero_loss", "warning", f"The loss is exactly 0: {unexplained}.", *possible)
+
+
+def _is_inflated(before: list[Step], run: Run) -> bool:
+    *earlier, last = (step.loss or 0 for step in before)
+    return last > (2 * earlier[0] if earlier else run.uniform_loss + 2)
+
+
+def _hidden_nan(zeros: Tally, before: list[Step], run: Run) -> Finding:
+    sure = broken(zeros.first.grad_norm)
+    inflated = bool(before) and _is_inflated(before, run)
+    message = f"The logged loss is exactly 0{' with a NaN grad norm' * sure}: {zeros}. The Trainer logs NaN as 0."
+    possible = [*_NAN_CAUSES, "learning_rate_too_high"] + ["no_supervised_tokens"] * (not sure and not inflated)
+    finding = zeros.finding("hidden_nan", "fatal", message, *possible, last_loss=before[-1].loss if before else None)
+    if not inflated:
+        return finding
+    last, loss = before[-1], before[-1].loss or 0
+    interval = run.interval
+    if interval is None and last.step is not None and zeros.first.step is not None:
+        interval = zeros.first.step - last.step if zeros.first.step > last.step else None
+    message += f" Where NaN begins within a logging interval, it inflates that line, which would explain the {loss:g}."
+    if interval is None or run.accumulation is None:
+        return replace(finding, message=f"{message} With the interval and the accumulation, the step can be found.")
+    # After j finite steps of mean L, the filter logs (j * L / N) * ((N + 1) / (j + 1)) ** G.
+    fits = {
+        j: math.exp(min(700, math.log(loss * interval / j) - run.accumulation * math.log((interval + 1) / (j + 1))))
+        for j in range(1, min(interval, 100_000))
+    }
+    fits = {j: mean for j, mean in fits.items() if 0.05 < mean < run.uniform_loss + 1}
+    if not fits:
+        return replace(finding, message=message)
+    expected = before[0].loss if len(before) > 1 and before[0].loss else 2.0
+    steps = min(fits, key=lambda j: abs(math.log(fits[j] / expected)))
+    others = f" {len(fits) - 1} other counts fit too, with other losses." * (len(fits) > 1)
+    message += f" It fits {steps} finite step(s) with a loss near {fits[steps]:.3g}, and then NaN.{others}"
+    evidence = {**finding.evidence, "finite_steps": steps, "fitted_loss": fits[steps]}
+    first_bad = last.step - interval + steps + 1 if last.step is not None and not others else finding.step
+    return replace(finding, message=message, evidence=evidence, step=first_bad)
+
+
+class Level:
+    """Finite losses at a level that no working model has."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._huge, self._largest = Tally(), 0.0
+        self._first: float | None = None
+        self._stuck: Finding | None = None
+        self._near_uniform: deque[float] = deque(maxlen=_FLAT[-1][0])
+        self._vocab_known, self._uniform = run.vocab_size is not None, run.uniform_loss
+
+    def add(self, step: Step) -> None:
+        if not step.loss or broken(step.loss):
+            return
+        self._huge.add(step.loss > 2 * self._uniform, step)
+        self._largest = max(self._largest, step.loss)
+        self._first = self._first or step.loss
+        # 0.04 leaves room for a loss that was rounded to bfloat16.
+        near = abs(step.loss - self._uniform) <= 0.04 if self._vocab_known else 9 < step.loss <= self._uniform + 0.1
+        if not near:
+            self._near_uniform.clear()
+            self._stuck = None  # a run that leaves ln V was only slow to start
+        elif self._stuck is None:
+            self._near_uniform.append(step.loss)
+            self._stuck = self._check_flat(step)
+
+    def _check_flat(self, step: Step) -> Finding | None:
+        for points, greatest_range in _FLAT if self._vocab_known else _FLAT[:2]:
+            last = list(self._near_uniform)[-points:]
+            if len(last) == points and max(last) - min(last) <= greatest_range:
+                loss, vocab_size = sum(last) / points, self._run.vocab_size
+                size = (
+                    f"{vocab_size:,} tokens"
+                    if vocab_size
+                    else f"about {math.exp(loss):,.0f} tokens, if that is its size"
+                )
+                message = f"The loss stayed at {loss:.4f} for {points} points: a uniform guess over {size}."
+                possible = causes("constant_logits", "zero_learning_rate", "loss_scale_collapse", "unlearnable_data")
+                evidence = {"loss": loss, "points": points, "vocab_size": vocab_size}
+                return Finding("uniform_predictions", "warning", message, evidence, possible, step.step)
+        return None
+
+    def findings(self, run: Run) -> Iterator[Finding]:
+        huge = self._huge
+        if self._stuck:
+            yield self._stuck
+        if huge.longest >= 3 or self._largest > 1000:
+            message = f"The loss is over twice that of a uniform guess, up to {self._largest:g}: {huge}."
+            possible = ["hidden_nan"] * run.logged + ["summed_loss", "learning_rate_too_high", "damaged_model"]
+            yield huge.finding("huge_loss", "warning", message, *possible, largest=self._largest)
+        elif run.pretrained and (loss := self._first) and loss > 0.6 * math.log(run.vocab_size or 50_000):
+            message = f"The first loss is {loss:.3g}, which is high for a pretrained model."
+            possible = ["labels_already_shifted", "damaged_model", "untrained_embedding", "summed_loss"]
+            yield Finding("high_first_loss", "warning", message, {"loss": loss}, causes(*possible))

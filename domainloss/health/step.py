@@ -1,0 +1,54 @@
+"""One point of a run, and a tally of such points."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from domainloss.health.finding import Finding, Severity, causes
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What is known of one optimizer step, or of one line of a log. Leave out the rest."""
+
+    loss: float | None = None
+    step: int | None = None
+    grad_norm: float | None = None
+    learning_rate: float | None = None
+    loss_scale: float | None = None
+    skipped: bool | None = None
+    tokens: int | None = None
+    domain_tokens: Mapping[str, int] | None = None
+
+
+def broken(value: float | None) -> bool:
+    return value is not None and not math.isfinite(value)
+
+
+class Tally:
+    """How often something held, where it first did, and its latest and longest unbroken runs."""
+
+    def __init__(self) -> None:
+        self.seen = self.count = self.run = self.longest = 0
+        self.first_entry = 0
+        self.first = Step()
+
+    def add(self, holds: bool, step: Step) -> None:
+        self.seen += 1
+        if not holds:
+            self.run = 0
+            return
+        if not self.count:
+            self.first, self.first_entry = step, self.seen
+        self.count += 1
+        self.run += 1
+        self.longest = max(self.longest, self.run)
+
+    def __str__(self) -> str:
+        where = f"entry {self.first_entry}" if self.first.step is None else f"step {self.first.step}"
+        return f"{self.count} of {self.seen}, first at {where}"
+
+    def finding(self, code: str, severity: Severity, message: str, *possible: str, **evidence: Any) -> Finding:
+        evidence = {"count": self.count, "total": self.seen, **evidence}
+        return Finding(code, severity, message, evidence, causes(*possible), self.first.step)

@@ -1,0 +1,185 @@
+import inspect
+import math
+import pydoc_data.topics
+import textwrap
+
+import pytest
+import torch
+
+pytest.importorskip("transformers", minversion="4.57")
+
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, TrainerCallback
+
+from domainloss import DomainLossWarning
+from domainloss.adapters.transformers import HealthCallback, UnhealthyRunError, track_domains
+from tests.adapters.trainer_run import DOMAINS, llama, pad, samples, trainer
+from tests.cli.run import diagnosed
+from tests.ranks import run_on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ROWS = samples(web=20, code=12)
+
+
+def truncated(folder, **options):
+    prompts = [row | {"labels": [-100] * 3 + row["labels"][3:]} for row in ROWS]
+    given = {"train_dataset": prompts, "data_collator": lambda rows: {k: v[:, :3] for k, v in pad(rows).items()}}
+    return trainer(folder, given=given, **options)
+
+
+def fp16_weights(folder, **options):
+    return trainer(folder, llama().half(), optim="adamw_torch", **options)
+
+
+def untrained_row(folder, **options):
+    model = llama()
+    model.model.embed_tokens.weight.data[31] = 0
+    rows = [*ROWS[:15], {"input_ids": [31, 1, 2], "labels": [31, 1, 2], "domain": "web"}]
+    return trainer(folder, model, given={"train_dataset": rows}, **{"learning_rate": 1e-7, "max_steps": 8} | options)
+
+
+def nan_checkpoint(folder, **options):
+    model = llama()
+    model.model.norm.weight.data[0] = math.nan
+    model.save_pretrained(folder / "pruned")
+    return trainer(folder, LlamaForCausalLM.from_pretrained(folder / "pruned"), **options)
+
+
+def nan_after_one_step(folder, **options):
+    class Breaks(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.lm_head.weight.data[0] = math.nan
+
+    return trainer(folder, given={"callbacks": [Breaks()]}, **options)
+
+
+def shifted_twice(folder, **options):
+    rows = [row | {"labels": [*row["input_ids"][1:], -100]} for row in ROWS]
+    return trainer(folder, given={"train_dataset": rows}, **options)
+
+
+def collapsing_scale(folder, **options):
+    model = llama()
+    # A layer whose gradient is beyond float16 at any scale.
+    model.model.norm.register_full_backward_hook(lambda _module, grads, _out: ((grads[0] * 1e12).half().float(),))
+    run = trainer(folder, model, **{"max_steps": 20, "warmup_steps": 5, "optim": "adamw_torch"} | options)
+    # Accelerate makes a scaler only for a GPU, but uses one anywhere.
+    run.accelerator.scaler = torch.amp.GradScaler("cpu")
+    unscale = run.accelerator.scaler.unscale_
+    run.accelerator.unscale_gradients = lambda: unscale(run.optimizer.optimizer)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "step"),
+    [
+        (truncated, "no_supervised_tokens", 1),
+        (fp16_weights, "fp16_adam_epsilon", None),
+        (untrained_row, "untrained_embedding", ...),
+        (nan_checkpoint, "non_finite_weights", None),
+        (nan_after_one_step, "non_finite_weights", 2),
+        (shifted_twice, "labels_already_shifted", 1),
+        (collapsing_scale, "loss_scale_collapse", 16),
+    ],
+)
+def test_each_fault_is_named_by_the_callback_and_by_diagnose(tmp_path, capsys, fault, code, step):
+    run = fault(tmp_path, logging_steps=1)
+    run.add_callback(health := HealthCallback())
+    with pytest.warns(DomainLossWarning, match=code):
+        run.train()
+    findings = {finding.code: finding for finding in health.findings}
+    assert len(findings) == len(health.findings)
+    assert step is ... or findings[code].step == step
+    run.save_state()
+    assert code in diagnosed(tmp_path)
+
+    # The console holds the Trainer's numbers alone, and on a model from scratch those do not show a double shift.
+    (tmp_path / "console").write_text(capsys.readouterr().out)
+    from_numbers = diagnosed(tmp_path / "console").values()
+    named = {each["code"] for finding in from_numbers for each in [finding, *finding["causes"]]}
+    assert code in named if fault is not shifted_twice else not named
+
+
+def test_the_inflated_first_loss_of_a_real_run_is_traced_back(tmp_path):
+    run = nan_after_one_step(tmp_path, logging_steps=10, gradient_accumulation_steps=8, max_steps=20)
+    run.train()
+    run.save_state()
+    finding = diagnosed(tmp_path, "--accumulation", 8)["hidden_nan"]
+    assert run.state.log_history[0]["loss"] > 1e5
+    first_loss = trainer(tmp_path, gradient_accumulation_steps=8, max_steps=1).train().training_loss
+    assert (finding["step"], finding["evidence"]["fitted_loss"]) == (2, pytest.approx(first_loss, rel=1e-4))
+
+
+def test_a_label_out_of_range_is_named_before_the_forward_pass_crashes(tmp_path):
+    rows = [row | {"labels": [32] * len(row["labels"])} for row in ROWS]
+    with pytest.raises(UnhealthyRunError, match="label_out_of_range"):
+        trainer(tmp_path, given={"train_dataset": rows, "callbacks": [HealthCallback("raise")]}).train()
+
+
+def test_the_odd_empty_batch_is_no_reason_to_stop(tmp_path):
+    rows = [*ROWS[:7], ROWS[7] | {"labels": [-100] * len(ROWS[7]["labels"])}]
+    given = {"train_dataset": rows, "callbacks": [health := HealthCallback("raise")]}
+    trainer(tmp_path, given=given, per_device_train_batch_size=1, max_steps=16).train()
+    assert [(finding.code, finding.severity) for finding in health.findings] == [("no_supervised_tokens", "warning")]
+
+
+def _nan_on_one_rank(rank, folder, on_fatal):
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    run = trainer(folder, ddp_backend="gloo", max_steps=6, per_device_train_batch_size=8, **saving)
+    track_domains(run, DOMAINS)
+
+    def breaks(_module, args, hidden):
+        broken = (args[0][:, :1, None] // 10 == 1) & (rank == 1 and run.state.global_step == 2)
+        return hidden.masked_fill(broken, math.nan)
+
+    run.model.model.embed_tokens.register_forward_hook(breaks)
+    run.add_callback(health := HealthCallback(on_fatal))
+    try:
+        run.train()
+    except UnhealthyRunError as error:
+        return (
+            "raise",
+            run.state.global_step,
+            (error.findings[0].code, error.findings[0].step, error.findings[0].domain),
+        )
+    return "stop", run.state.global_step, (health.findings[0].code, health.findings[0].step, health.findings[0].domain)
+
+
+@pytest.mark.parametrize("on_fatal", ["stop", "raise"])
+def test_all_ranks_stop_together_name_the_domain_and_save_no_broken_checkpoint(tmp_path, on_fatal):
+    assert run_on_ranks(2, _nan_on_one_rank, tmp_path, on_fatal) == [(on_fatal, 3, ("non_finite_loss", 3, "code"))] * 2
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
+
+
+def assert_healthy(run, folder, *options):
+    track_domains(run, DOMAINS)
+    run.add_callback(health := HealthCallback())
+    run.train()
+    run.save_state()
+    assert health.findings == []
+    assert diagnosed(folder, *options) == {}
+
+
+@pytest.mark.parametrize("learning_rate", [1e-2, 5e-5])
+def test_a_model_from_scratch_has_no_findings(tmp_path, learning_rate):
+    run = trainer(tmp_path, llama(), max_steps=60, logging_steps=1, learning_rate=learning_rate, warmup_steps=10)
+    assert_healthy(run, tmp_path, "--vocab-size", 32)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_fine_tuning_a_real_model_on_real_text_has_no_findings(tmp_path, name, lora):
+    peft = pytest.importorskip("peft")
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(name),
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+    )
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM"))
+    rows = []
+    for domain, text in {"web": pydoc_data.topics.topics["execmodel"], "code": inspect.getsource(textwrap)}.items():
+        tokens = tokenizer(text[:6000])["input_ids"]
+        chunks = [tokens[100 * i : 100 * i + 12 + 5 * i] for i in range(8)]
+        rows += [{"input_ids": ids, "labels": ids, "domain": domain} for ids in chunks]
+    options = {"per_device_train_batch_size": 1, "max_steps": 16, "logging_steps": 1, "learning_rate": 5e-5}
+    assert_healthy(trainer(tmp_path, model, given={"train_dataset": rows}, **options), tmp_path)

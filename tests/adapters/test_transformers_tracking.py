@@ -1,0 +1,226 @@
+import pytest
+import torch
+from pytest import approx
+
+pytest.importorskip("transformers", minversion="4.57")
+
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, default_data_collator
+
+from domainloss.adapters.transformers import HealthCallback, track_domains
+from tests.adapters.trainer_run import (
+    DOMAINS,
+    arguments,
+    domain_part,
+    expected_eval,
+    expected_train_logs,
+    llama,
+    pad,
+    samples,
+    train_logs,
+    trainer,
+    watch_losses,
+)
+from tests.ranks import run_on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+EVAL = samples(1, web=4, code=3)
+
+
+def with_ids(rows):
+    return [row | {"domain": DOMAINS.index(row["domain"])} for row in rows]
+
+
+def sort_by_length(features):
+    features.sort(key=lambda feature: len(feature["input_ids"]))
+    return pad(features)
+
+
+def reads_the_column(features):
+    return pad([feature for feature in features if feature["domain"] in DOMAINS])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gradient_accumulation_steps": 2},
+        {"given": {"train_dataset": with_ids(samples(web=20, code=12))}, "dataloader_num_workers": 1},
+        {"given": {"data_collator": sort_by_length}, "per_device_train_batch_size": 5},
+        {"given": {"data_collator": reads_the_column}, "remove_unused_columns": False},
+        {"given": {"data_collator": DataCollatorWithFlattening()}, "remove_unused_columns": False},
+        {"label_smoothing_factor": 0.1},
+    ],
+    ids=["accumulation", "ids", "sorting collator", "collator reads the column", "flattened", "label smoothing"],
+)
+def test_logged_losses_are_those_of_float64(tmp_path, options):
+    run = trainer(tmp_path, llama(initializer_range=0.3, use_cache=False), **options)
+    track_domains(run, DOMAINS)
+    found = watch_losses(run)
+    run.train()
+    assert len(train_logs(run)) == 2
+    assert train_logs(run) == expected_train_logs(found)
+    assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), rel=1e-5)
+
+
+def test_losses_reach_the_console_the_reporters_and_the_choice_of_the_best_model(tmp_path, capsys):
+    class Reporter(TrainerCallback):
+        keys = frozenset()
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            self.keys |= set(logs)
+
+    reporter = Reporter()
+    best = {"metric_for_best_model": "code_loss", "eval_strategy": "steps", "save_strategy": "steps", "save_steps": 2}
+    run = trainer(tmp_path, given={"callbacks": [reporter]}, **best)
+    track_domains(run, DOMAINS)
+    run.train()
+    assert run.state.best_metric == min(line["eval_code_loss"] for line in run.state.log_history if "eval_loss" in line)
+    assert {key for key in reporter.keys if "web" in key or "rare" in key} == {"web_loss", "eval_web_loss"}
+    assert "'web_loss'" in capsys.readouterr().out
+
+
+def test_several_eval_sets_and_predictions_get_their_own_prefixes(tmp_path):
+    run = trainer(tmp_path, given={"eval_dataset": {"one": EVAL[:4], "two": EVAL}})
+    tracker = track_domains(run, DOMAINS)
+    expected = expected_eval(run.model, EVAL[:4], "eval_one") | expected_eval(run.model, EVAL, "eval_two")
+    assert domain_part(run.evaluate()) == approx(expected, rel=1e-5)
+    assert tracker.reports["eval_one"]["code"].status == "no_data"
+    assert domain_part(run.predict(EVAL).metrics) == approx(expected_eval(run.model, EVAL, "test"), rel=1e-5)
+    assert domain_part(run.predict([{"input_ids": [1, 2], "labels": [1, 2]}]).metrics) == {}
+
+
+def test_tracking_and_health_leave_the_weights_bit_identical(tmp_path):
+    weights = []
+    for watched in (False, True):
+        run = trainer(tmp_path, llama(attention_dropout=0.3), gradient_accumulation_steps=2, eval_strategy="steps")
+        if watched:
+            track_domains(run, DOMAINS)
+            run.add_callback(HealthCallback())
+        run.train()
+        weights.append(torch.nn.utils.parameters_to_vector(run.model.parameters()))
+    assert torch.equal(*weights)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(row | {key: row[key][:4] for key in ("input_ids", "labels")} for row in EVAL)
+
+
+def _on_two_ranks(rank, folder, options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DS_ACCELERATOR", "cpu")
+        run = trainer(folder, ddp_backend="gloo", gradient_accumulation_steps=2, **options)
+        track_domains(run, DOMAINS)
+        run.add_callback(health := HealthCallback())
+        found = watch_losses(run)
+        run.train()
+        assert (run.args.world_size, run.is_deepspeed_enabled, health.findings) == (2, "deepspeed" in options, [])
+        for rows in (EVAL, EVAL[:5], EVAL[:1], Stream()):
+            assert domain_part(run.evaluate(rows)) == approx(expected_eval(run.model_wrapped, rows), rel=1e-5)
+        return train_logs(run), dict(found)
+
+
+@pytest.mark.parametrize("zero_stage", [None, 2, 3])
+def test_two_ranks_weight_by_tokens_and_count_no_padded_row(tmp_path, zero_stage):
+    options = {}
+    if zero_stage:
+        pytest.importorskip("deepspeed")
+        auto = dict.fromkeys(
+            ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+        )
+        options = {"deepspeed": {"zero_optimization": {"stage": zero_stage}, **auto}, "optim": "adamw_torch"}
+    (logs0, found0), (logs1, found1) = run_on_ranks(2, _on_two_ranks, tmp_path, options)
+    assert logs0 == logs1 == expected_train_logs(found0, found1)
+
+
+def sft_trainer(folder, **options):
+    trl, peft, datasets = (pytest.importorskip(name) for name in ("trl", "peft", "datasets"))
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(32)}, unk_token="31"))
+    return trl.SFTTrainer(
+        llama(initializer_range=0.3),
+        arguments(folder, trl.SFTConfig, bf16=False, gradient_checkpointing=False, **options),
+        train_dataset=datasets.Dataset.from_list(samples(web=20, code=12)),
+        eval_dataset=datasets.Dataset.from_list(EVAL),
+        processing_class=PreTrainedTokenizerFast(tokenizer_object=words, pad_token="30", eos_token="31"),
+        peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
+    )
+
+
+@pytest.mark.parametrize("options", [{"gradient_accumulation_steps": 2}, {"padding_free": True, "max_length": None}])
+def test_trl_with_lora_is_measured_from_its_fused_head(tmp_path, options):
+    run = sft_trainer(tmp_path, **options)
+    track_domains(run, DOMAINS)
+    found = watch_losses(run, fused=True)
+    run.train()
+    assert train_logs(run) == expected_train_logs(found)
+    assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), rel=1e-5)
+
+
+def test_packing_that_loses_the_column_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="packing=False"):
+        track_domains(sft_trainer(tmp_path, packing=True, max_length=16), DOMAINS)
+
+
+def test_a_class_label_column_in_another_order_is_refused(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_list(EVAL).class_encode_column("domain")
+    with pytest.raises(ValueError, match=r"numbers its domains as \['code', 'web'\]"):
+        track_domains(trainer(tmp_path, given={"train_dataset": rows}), DOMAINS)
+
+
+@pytest.mark.parametrize("name", ["train", "eval", "test", "eval_web"])
+def test_a_name_that_would_collide_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="Trainer's own"):
+        track_domains(trainer(tmp_path), ["web", name])
+
+
+def without_logits(model):
+    model.register_forward_hook(lambda _module, _args, outputs: {"loss": outputs.loss})
+    return model
+
+
+def rechunk(features):
+    tokens = [token for feature in features for token in feature["input_ids"]][1:7]
+    return default_data_collator([{"input_ids": tokens, "labels": tokens}])
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(input_ids=inputs["input_ids"])
+        loss = torch.nn.functional.cross_entropy(outputs.logits.flatten(0, 1), inputs["labels"].flatten())
+        return (loss, outputs) if return_outputs else loss
+
+
+SHIFTED = [row | {"labels": [*row["input_ids"][1:], -100]} for row in samples(web=20, code=12)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            lambda: {"given": {"train_dataset": [{"input_ids": [1, 2], "labels": [1, 2]}] * 9}},
+            "needs the column 'domain'",
+        ),
+        (lambda: {"given": {"train_dataset": [EVAL[0] | {"domain": "wbe"}] * 9}}, "Did you mean 'web'"),
+        (lambda: {"given": {"train_dataset": [EVAL[0] | {"domain": 3}] * 9}}, "ids from 0 to 2"),
+        (lambda: {"given": {"data_collator": rechunk}}, "cannot tell the domains"),
+        (lambda: {"model": without_logits(llama())}, "neither logits nor per-token values"),
+        (lambda: {"kind": OwnLoss, "given": {"train_dataset": SHIFTED}}, "Pass `shift_labels"),
+    ],
+)
+def test_what_cannot_be_attributed_is_an_error(tmp_path, options, message):
+    run = trainer(tmp_path, **options())
+    track_domains(run, DOMAINS)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        run.train()
+
+
+def test_labels_that_the_dataset_shifted_can_be_declared(tmp_path):
+    run = trainer(tmp_path, kind=OwnLoss, given={"train_dataset": SHIFTED, "callbacks": [health := HealthCallback()]})
+    track_domains(run, DOMAINS, shift_labels=False)
+    found = watch_losses(run)
+    run.train()
+    assert (train_logs(run), health.findings) == (expected_train_logs(found), [])
