@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from domainloss.data import EvalLoader, MixtureLoader
     from domainloss.kernels import token_losses
     from domainloss.metrics import DomainCrossEntropy, DomainResult, Report, RunningLoss
-    from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule
+    from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule, fit_target_loss
 
 __all__ = [
     "Decision",
@@ -25,6 +25,7 @@ __all__ = [
     "Report",
     "Rule",
     "RunningLoss",
+    "fit_target_loss",
     "token_losses",
 ]
 

@@ -25,7 +25,15 @@ except ImportError as error:
 
 
 @pytest.mark.parametrize(
-    "name", ["kernels.functional", "metrics.cross_entropy", "mixing.mixer", "mixing.rules", "data.mixture_loader"]
+    "name",
+    [
+        "kernels.functional",
+        "metrics.cross_entropy",
+        "mixing.mixer",
+        "mixing.rules",
+        "mixing.targets",
+        "data.mixture_loader",
+    ],
 )
 def test_docstring_examples_run(name):
     result = doctest.testmod(importlib.import_module(f"domainloss.{name}"))
