@@ -29,7 +29,7 @@ class Bigram(lightning.LightningModule):
         logits = self.table(batch["input_ids"])
         self.train_metric.update(logits, batch["labels"], batch["domain"])
         # Not `log_dict`: within an epoch, it would repeat an absent domain's last loss as this step's.
-        losses = {f"train/{name}": loss.item() for name, loss in self.train_metric.compute().items()}
+        losses = {f"train/{name}_loss": loss.item() for name, loss in self.train_metric.compute().items()}
         for logger in self.loggers:
             logger.log_metrics(losses, step=self.global_step)
         self.train_metric.reset()
@@ -41,7 +41,7 @@ class Bigram(lightning.LightningModule):
     def on_validation_epoch_end(self) -> None:
         # Once per eval. Logged at each step, Lightning would average the batches' means, and not weight by tokens.
         # compute() has already summed over the ranks, so all log the same keys, and need no `sync_dist`.
-        self.log_dict({f"val/{name}": loss for name, loss in self.val_metric.compute().items()})
+        self.log_dict({f"val/{name}_loss": loss for name, loss in self.val_metric.compute().items()})
         self.val_metric.reset()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -17,7 +17,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from domainloss import DomainCrossEntropy, EvalLoader, ExcessLoss, Guard, Mixer, MixtureLoader, Report, RunningLoss
+from domainloss import (
+    Decision,
+    DomainCrossEntropy,
+    EvalLoader,
+    ExcessLoss,
+    Guard,
+    Mixer,
+    MixtureLoader,
+    Report,
+    RunningLoss,
+)
 
 PROPORTIONS = {"web": 0.8, "code": 0.18, "wiki": 0.02}
 TARGET_LOSS = {"web": 1.2, "code": 0.1, "wiki": 0.8}  # 0.1 above the entropy of each domain's generator
@@ -79,8 +89,18 @@ def load_latest(folder: Path) -> Any:
     return None if latest[0] is None else torch.load(latest[0], map_location="cpu", weights_only=True)
 
 
-def losses(report: Report) -> dict[str, float]:
-    return {name: loss for name in report if (loss := report[name].loss) is not None}
+def losses(report: Report, prefix: str = "") -> dict[str, float]:
+    return {f"{prefix}{name}_loss": loss for name in report if (loss := report[name].loss) is not None}
+
+
+def mixing(decision: Decision) -> dict[str, float]:
+    """Under the keys that `domainloss plot` reads."""
+    values = {}
+    for name, proportion in decision.proportions.items():
+        flags = {"held": int(name in decision.held), "limited": int(name in decision.limited)}
+        for kind, value in {"proportion": proportion, "target": TARGET_LOSS[name], **flags}.items():
+            values[f"mixing/{name}_{kind}"] = value
+    return values
 
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
@@ -123,10 +143,11 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
 
         if step % options.eval_interval == 0:
             report = evaluate(model, eval_loader, device)
-            loader.set_proportions(mixer.update(report).proportions)
+            decision = mixer.update(report)
+            loader.set_proportions(decision.proportions)
             if rank == 0:
-                line = {"step": step, "train": losses(running.report()), "eval": losses(report)}
-                print(json.dumps(line | {"proportions": loader.proportions}), flush=True)
+                line = {"step": step} | losses(running.report()) | losses(report, "eval_") | mixing(decision)
+                print(json.dumps(line), flush=True)
 
         # After the update: a checkpoint from before it would resume without it.
         if rank == 0 and (step % options.save_interval == 0 or step == options.steps):

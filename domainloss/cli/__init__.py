@@ -1,18 +1,40 @@
 """The ``domainloss`` command."""
 
+import io
 import sys
+import warnings
 
 from domainloss._extras import MissingExtraError, require
+from domainloss._warnings import DomainLossWarning
 from domainloss.cli.errors import InputError
+
+_CLI = {"cli": "typer rich matplotlib"}
+EXTRAS = {"demo": {"composer": "composer"}, "eval": {"transformers": "transformers"}}
 
 
 def main() -> None:
     """Run the command line. What the user can put right ends in one line and status 2, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a domain's name may not fit the terminal's encoding
     try:
-        require("the command line", cli="typer rich matplotlib")
+        _require_cli(next(iter(sys.argv[1:]), ""))
         from domainloss.cli.app import app
 
-        app(prog_name="domainloss")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="domainloss")
     except (InputError, MissingExtraError) as error:
         print(f"domainloss: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _require_cli(command: str) -> None:
+    try:
+        require("the command line", **_CLI)
+    except MissingExtraError:
+        require("this command", **_CLI, **EXTRAS.get(command, {}))  # all that is missing, for one install
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    kind = "warning" if issubclass(category, DomainLossWarning) else category.__name__
+    print(f"domainloss: {kind}: {message}", file=sys.stderr)

@@ -4,6 +4,9 @@ import typer
 
 from domainloss.cli.demo import demo
 from domainloss.cli.diagnose import diagnose
+from domainloss.cli.evaluate import evaluate
+from domainloss.cli.plot import plot
+from domainloss.cli.targets import targets
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -15,3 +18,8 @@ def _root() -> None:
 
 app.command(epilog="Example: domainloss demo --data corpus/train --output mixture.png")(demo)
 app.command(epilog="Example: domainloss diagnose output/checkpoint-500 --accumulation 8")(diagnose)
+app.command("eval", epilog="Example: domainloss eval gpt2 corpus/eval --seq-len 512 --json > report.json")(evaluate)
+app.command(epilog="Example: domainloss targets 7b.json 13b.json 70b.json --sizes 6.74B,13B,69B --target-size 1.3B")(
+    targets
+)
+app.command(epilog="Example: domainloss plot run.log -o mixture.png")(plot)

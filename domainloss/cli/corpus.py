@@ -1,12 +1,13 @@
 """Stream the documents of a corpus that has one folder per domain."""
 
-import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from domainloss._checks import listed
 from domainloss.cli.errors import InputError
+from domainloss.cli.json_files import json_texts
 from domainloss.cli.lines import MAX_LINE_CHARACTERS, read_lines
 
 _TEXT = (".txt", ".text", ".md", ".rst")
@@ -29,19 +30,40 @@ class DomainFolder:
         """Yield each non-empty document: the ``text`` of a JSON line, or a whole text file."""
         found = False
         for file in self.files:
-            for document in filter(None, _text_file(file) if _suffix(file) in _TEXT else _json_lines(file)):
+            for document in filter(None, _text_file(file) if _suffix(file) in _TEXT else json_texts(file)):
                 found = True
                 yield document
         if not found:
             raise InputError(self.path, "its files hold no text")
 
 
-def find_domains(root: Path) -> dict[str, DomainFolder]:
-    """Map the name of each folder in ``root`` to its files, at any depth, in sorted order."""
-    domains = {entry.name: _domain_folder(entry) for entry in _entries(root) if entry.is_dir()}
-    if not domains:
+def find_domains(root: Path, only: Sequence[str] | None = None) -> dict[str, DomainFolder]:
+    """Map the name of each folder in ``root`` to its files, at any depth."""
+    return {name: _domain_folder(root / name) for name in domain_names(root, only)}
+
+
+def domain_names(root: Path, only: Sequence[str] | None = None) -> list[str]:
+    """The folders in ``root``, sorted; or those in ``only``, in that order."""
+    names = [entry.name for entry in _entries(root) if entry.is_dir()]
+    if not names:
         raise InputError(root, f"has no folders; expected {_LAYOUT}")
-    return domains
+    return chosen(root, names, only)
+
+
+def loose_files(root: Path) -> list[Path]:
+    """Files beside the folders, which belong to no domain."""
+    return [entry for entry in _entries(root) if not entry.is_dir()]
+
+
+def chosen(source: Path, names: Sequence[str], only: Sequence[str] | None) -> list[str]:
+    if absent := [name for name in only or () if name not in names]:
+        raise InputError(source, f"has no domain {absent[0]!r}, only {listed(names)}")
+    return list(only or names)
+
+
+def describe_skipped(files: Sequence[Path]) -> str:
+    more = f" and {len(files) - 5} more" if len(files) > 5 else ""
+    return f"Not read as data: {', '.join(map(str, files[:5]))}{more}"
 
 
 def _domain_folder(folder: Path) -> DomainFolder:
@@ -101,36 +123,3 @@ def _text_file(file: Path) -> Iterator[str]:
     while lines and not lines[-1].strip():
         lines.pop()
     yield "\n".join(lines)
-
-
-def _json_lines(file: Path) -> Iterator[str]:
-    for number, line in read_lines(file):
-        if line.strip():
-            try:
-                yield _text_field(line)
-            except ValueError as error:
-                raise InputError(file, str(error), line=number) from error
-
-
-def _text_field(line: str) -> str:
-    expected = 'expected one {"text": "..."} on each line'
-    try:
-        # Objects come back as tuples of pairs, which keeps a repeated field in view.
-        record = json.loads(line, object_pairs_hook=tuple, strict=False)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')}); {expected}") from error
-    except RecursionError as error:
-        raise ValueError(f"nested too deeply; {expected}") from error
-    if not isinstance(record, tuple):
-        raise ValueError(f"not a JSON object; {expected}")
-    texts = [value for name, value in record if name == "text"]
-    if len(texts) != 1:
-        names = [name[:40] for name, _ in record[:10]]
-        raise ValueError(f'{len(texts) or "no"} "text" fields among {names}; {expected}')
-    if not isinstance(text := texts[0], str):
-        raise ValueError(f'"text" is not a string; {expected}')
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f'"text" has half of a surrogate pair, {text[error.start]!a}, which is not text') from error
-    return text

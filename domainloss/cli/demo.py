@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from domainloss._extras import require
+from domainloss.cli import EXTRAS
 from domainloss.cli.errors import InputError
 
 
@@ -32,7 +33,7 @@ def demo(
     """
     if steps % evals:
         raise typer.BadParameter(f"{steps} is not a multiple of --evals, {evals}", param_hint="--steps")
-    require("the demo", composer="composer")
+    require("the demo", **EXTRAS["demo"])
     # The model is tiny, and on a busy machine torch's threads spend longer waiting for each other than working.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     from domainloss.cli import drawing

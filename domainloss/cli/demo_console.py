@@ -16,11 +16,11 @@ from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
+from domainloss.cli.corpus import describe_skipped
+
 if TYPE_CHECKING:
     from domainloss import Decision, Report
     from domainloss.cli.drawing import Series
-
-_FILES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,7 @@ class DemoConsole:
         self.say(f"Backend: {backend}, on {device}")
         self.say("Text: " + ", ".join(f"{name} {size / 1000:,.0f} kB" for name, size in sizes.items()))
         if skipped:
-            more = f" and {len(skipped) - _FILES_NAMED} more" if len(skipped) > _FILES_NAMED else ""
-            self.say(f"Not read as data: {', '.join(map(str, skipped[:_FILES_NAMED]))}{more}")
+            self.say(describe_skipped(skipped))
 
     @contextmanager
     def showing_warnings(self) -> Iterator[None]:

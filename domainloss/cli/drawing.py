@@ -68,16 +68,16 @@ def check_output(path: Path) -> None:
         path.unlink()
 
 
-def save_picture(series: Mapping[str, Series], path: Path, *, title: str = "") -> None:
+def save_picture(series: Mapping[str, Series], path: Path, *, title: str = "", unit: str = "step") -> None:
     """Write the picture in the format that the path's extension names."""
     check_output(path)
     if not 1 <= len(series) <= MAX_DOMAINS:
         raise InputError(path, f"a picture takes 1 to {MAX_DOMAINS} domains, not {len(series)}")
     with matplotlib.rc_context(_STYLE):
-        draw(series, title=title).savefig(path, dpi=110)
+        draw(series, title=title, unit=unit).savefig(path, dpi=110)
 
 
-def draw(series: Mapping[str, Series], *, title: str = "") -> Figure:
+def draw(series: Mapping[str, Series], *, title: str = "", unit: str = "step") -> Figure:
     """Lay out three panels for each group of up to eight domains."""
     names = list(series)
     rows = math.ceil(len(names) / len(_COLOURS))
@@ -88,6 +88,8 @@ def draw(series: Mapping[str, Series], *, title: str = "") -> Figure:
         for row, panels in enumerate(grid):
             group = names[row * len(names) // rows : (row + 1) * len(names) // rows]
             _draw_group({name: series[name] for name in group}, *panels)
+            for panel in panels:
+                panel.set_xlabel(unit)
         drawn = {line.get_label() for panel in figure.axes for line in panel.lines}
         key = [Line2D([], [], color="#555555", ls="", label=name, **_MARKS[name]) for name in _MARKS if name in drawn]
         if key:
@@ -110,7 +112,7 @@ def _draw_group(group: Mapping[str, Series], losses: Axes, distances: Axes, prop
         (distances, "Loss minus target"),
         (proportions, "Proportion"),
     ):
-        panel.set(title=heading, xlabel="step")
+        panel.set_title(heading)
         panel.tick_params(labelbottom=True)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         if not panel.lines:

@@ -23,9 +23,18 @@ def test_help_has_an_example_and_needs_no_slow_import(command):
     assert " ".join(["Example: domainloss", *command]) in done.stdout
 
 
-@pytest.mark.parametrize(("module", "extra"), [("typer", "cli"), ("matplotlib", "cli"), ("composer", "composer")])
-def test_a_missing_extra_is_named_in_one_line(module, extra):
-    done = run_without([module], "demo")
+@pytest.mark.parametrize(
+    ("modules", "command", "extras"),
+    [
+        (["typer", "composer", "transformers"], ["demo"], "cli,composer"),
+        (["typer", "composer", "transformers"], ["eval"], "cli,transformers"),
+        (["matplotlib", "composer", "transformers"], ["plot"], "cli"),
+        (["composer"], ["demo"], "composer"),
+        (["transformers"], ["eval", "model", "data"], "transformers"),
+    ],
+)
+def test_the_missing_extras_are_named_in_one_line(modules, command, extras):
+    done = run_without(modules, *command)
     assert done.returncode == 2
     (line,) = done.stderr.splitlines()
-    assert f'pip install ".[{extra}]"' in line
+    assert f'pip install ".[{extras}]"' in line

@@ -43,9 +43,9 @@ def test_lightning_logs_gaps_and_right_values_on_two_ranks(tmp_path):
     with next(tmp_path.rglob("metrics.csv")).open() as file:
         lines = list(csv.DictReader(file))
     logs = {key: [float(line[key]) for line in lines if line[key]] for key in lines[0]}
-    assert (len(logs["train/prose"]), len(logs["train/code"])) == (10, 4)
+    assert (len(logs["train/prose_loss"]), len(logs["train/code_loss"])) == (10, 4)
     assert all(math.isfinite(value) for values in logs.values() for value in values)
     table = torch.load(next(tmp_path.rglob("*.ckpt")), weights_only=True)["state_dict"]["table.weight"]
     ids = torch.tensor(list(inspect.getsource(textwrap).encode()[: 9 * 32])).view(9, 32)
     expected = reference.loss(reference.sequences(table[ids], ids, ids[:, 0] * 0, shift=True)[0])
-    assert logs["val/code"][-1] == pytest.approx(expected, rel=1e-5)
+    assert logs["val/code_loss"][-1] == pytest.approx(expected, rel=1e-5)

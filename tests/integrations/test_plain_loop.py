@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from domainloss.cli.history import read_history
 from tests.ranks import free_port
 
 SCRIPT = Path(__file__).parents[2] / "integrations" / "plain_loop.py"
@@ -38,11 +39,12 @@ def test_two_ranks_learn_and_mix_and_a_resume_repeats_the_unbroken_run(tmp_path)
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     lines = launch(whole)
     assert [line["step"] for line in lines] == [5, 10, 15, 20, 25, 30]
-    first, last = lines[0]["eval"], lines[-1]["eval"]
-    assert all(last[name] < first[name] for name in ("web", "code", "wiki"))
-    assert last["wiki"] < first["wiki"] / 2
-    assert lines[-1]["proportions"]["wiki"] > 0.04
-    assert sum(lines[-1]["proportions"].values()) == pytest.approx(1)
+    (log := tmp_path / "run.log").write_text("\n".join(map(json.dumps, lines)))
+    series = read_history(log).series
+    assert all(series[name].loss[30] < series[name].loss[5] for name in ("web", "code", "wiki"))
+    assert series["wiki"].loss[30] < series["wiki"].loss[5] / 2
+    assert series["wiki"].proportion[30] > 0.04
+    assert sum(one.proportion[30] for one in series.values()) == pytest.approx(1)
 
     # What a kill during the save of step 11 leaves. Step 10 has an eval, whose update must come exactly once.
     resumed.mkdir()

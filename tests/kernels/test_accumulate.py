@@ -75,7 +75,7 @@ def test_a_huge_loss_leaves_other_domains_exact(target):
 
 
 def test_many_domains_match_float64(target):
-    # The interpreter runs one program for each domain, in Python.
+    # The interpreter runs each program in Python, and more domains take more of them.
     domains = 130 if (target.backend, target.device) == ("triton", "cpu") else 10_000
     ids = torch.randint(domains, (20, 30))
     ids[0, 0] = domains - 1

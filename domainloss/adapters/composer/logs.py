@@ -7,6 +7,7 @@ from composer import Logger, State
 from composer.loggers import ConsoleLogger, MLFlowLogger
 
 from domainloss.metrics.no_data import NO_DATA
+from domainloss.mixing import Decision, ExcessLoss, Rule
 
 _REFUSED_BY_MLFLOW = re.compile(r"[^\w\-. /]")
 
@@ -32,8 +33,20 @@ class _LogMetrics:
 
 
 def _mlflow_key(key: str) -> str:
-    """``c++`` becomes ``c_2B_2B``. Only metrics' keys change, so that two domains never share one."""
-    return _REFUSED_BY_MLFLOW.sub(lambda match: f"_{ord(match[0]):X}", key) if key.startswith("metrics/") else key
+    """``c++`` becomes ``c_2B_2B``. Only keys that may hold a domain's name change, and two names never share one."""
+    named = key.startswith(("metrics/", "mixing/"))
+    return _REFUSED_BY_MLFLOW.sub(lambda match: f"_{ord(match[0]):X}", key) if named else key
+
+
+def log_decision(state: State, logger: Logger, decision: Decision, rule: Rule) -> None:
+    values: dict[str, float] = {"mixing/batch": int(state.timestamp.batch)}
+    for name, proportion in decision.proportions.items():
+        values[f"mixing/{name}_proportion"] = proportion
+        values[f"mixing/{name}_held"] = int(name in decision.held)
+        values[f"mixing/{name}_limited"] = int(name in decision.limited)
+        if isinstance(rule, ExcessLoss):
+            values[f"mixing/{name}_target"] = rule.target_loss[name]
+    logger.log_metrics(values)
 
 
 def drop_no_data(state: State, logger: Logger) -> None:

@@ -7,6 +7,7 @@ from composer import Logger, State
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
 from domainloss.adapters.composer.base import DomainCallback
+from domainloss.adapters.composer.logs import log_decision
 from domainloss.adapters.composer.monitor import DomainLossMonitor
 from domainloss.mixing import Decision, Guard, Mixer, Rule
 from domainloss.mixing.mixer import check_rule_and_guard
@@ -71,6 +72,7 @@ class DynamicMixing(DomainCallback):
             # From the metric, so that it does not matter which of the two callbacks comes first.
             self.last_decision = run.mixer.update(run.monitor._metric(state, self.evaluator).report())
             run.loader.set_proportions(self.last_decision.proportions)
+            log_decision(state, logger, self.last_decision, self.rule)
 
     def state_dict(self) -> dict[str, Any]:
         mixer = self._loaded

@@ -12,16 +12,15 @@ from composer.utils import dist
 from domainloss._checks import VERSION_KEY, check_stored, listed
 from domainloss._warnings import warn
 from domainloss.adapters.composer.base import DomainCallback
+from domainloss.adapters.composer.logs import log_decision
 from domainloss.adapters.shearing.metrics import DomainCount
+from domainloss.adapters.shearing.set_up import EVALUATOR, check_loaders, check_workers, eval_metrics
 from domainloss.data import MixtureLoader
-from domainloss.data.base import DomainLoader
 from domainloss.metrics.domains import Domains, by_name
-from domainloss.mixing import ExcessLoss, Guard, Mixer, Rule
+from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule
 from domainloss.mixing.guard import Hold
 from domainloss.mixing.mixer import result_from_loss
 from domainloss.mixing.rules import Bandit, Constant
-
-_EVALUATOR = "eval"
 
 
 class DynamicLoadingCallback(DomainCallback):
@@ -67,6 +66,9 @@ class DynamicLoadingCallback(DomainCallback):
         self._updated_at: int | None = None
         self._loaded_proportions: dict[str, float] | None = None
         self._loader: Any = None
+        self._logs_decisions = guard is not None  # otherwise the log keys are exactly the original's
+        self._decision: Decision | None = None
+        print("Target loss:", target_loss)  # as the original does; `domainloss plot` reads it
 
     def update_proportion(self, current_prop: Sequence[float], losses: Sequence[SupportsFloat | None]) -> list[float]:
         """The next proportions. A domain whose loss is ``None``, ``NO_DATA``, NaN or infinite keeps its share."""
@@ -77,12 +79,16 @@ class DynamicLoadingCallback(DomainCallback):
             name: result_from_loss(name, loss, self._eval_tokens.get(name, enough))
             for name, loss in self._named(losses, "`losses`").items()
         }
-        after = self._mixer._decide(results).proportions
-        return list((before if self.update_type == "constant" else after).values())
+        self._decision = self._mixer._decide(results)
+        return list((before if self.update_type == "constant" else self._decision.proportions).values())
 
     def fit_start(self, state: State, logger: Logger) -> None:
         super().fit_start(state, logger)
-        self._check_set_up(state)
+        check_loaders(state, self.set_names)
+        if self.update_type != "constant":
+            self._require_evaluator(state, EVALUATOR)
+            eval_metrics(state, self.set_names)
+            check_workers(state.train_dataloader)
         self._take_up_loader(state)
         self._settle_counts(state)
 
@@ -112,10 +118,10 @@ class DynamicLoadingCallback(DomainCallback):
     def eval_end(self, state: State, logger: Logger) -> None:
         # An eval of weights that were just evaluated, as by `eval_first` after a resume, would apply its losses twice.
         batch = int(state.timestamp.batch)
-        if state.dataloader_label != _EVALUATOR or state.train_dataloader is None or batch == self._updated_at:
+        if state.dataloader_label != EVALUATOR or state.train_dataloader is None or batch == self._updated_at:
             return
         self._take_up_loader(state)
-        metrics = self._eval_metrics(state)
+        metrics = eval_metrics(state, self.set_names)
         losses = [metric.compute().item() for metric in metrics.values()]
         self._eval_tokens = {
             name: metric._tokens_on_all_ranks
@@ -124,6 +130,8 @@ class DynamicLoadingCallback(DomainCallback):
         }
         self._set_proportions(self.update_proportion(list(self._proportions().values()), losses))
         self._updated_at, self._eval_tokens = batch, {}
+        if self._logs_decisions and self._decision:
+            log_decision(state, logger, self._decision, self._mixer.rule)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -163,39 +171,6 @@ class DynamicLoadingCallback(DomainCallback):
                 f"Expected a `target_loss` for each domain with `update_type` {self.update_type}, but got None."
             )
         return (Bandit if self.update_type == "bandit" else ExcessLoss)(self._named(self.target_loss, "`target_loss`"))
-
-    def _check_set_up(self, state: State) -> None:
-        train: Any = state.train_dataloader
-        for loader in [train, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)]:
-            if isinstance(loader, DomainLoader) and (loader.domain_key, list(loader.domains)) != (
-                "set",
-                self.set_names,
-            ):
-                raise ValueError(
-                    f"The model reads ids under 'set', in the order of `set_names` {self.set_names}, but the "
-                    f"{type(loader).__name__} has domain_key={loader.domain_key!r} and the domains "
-                    f"{listed(loader.domains)}. Give it the same; an eval domain may be an empty list."
-                )
-        if self.update_type == "constant":
-            return
-        self._require_evaluator(state, _EVALUATOR)
-        self._eval_metrics(state)
-        if not isinstance(train, MixtureLoader) and getattr(train, "num_workers", 0) > 0:
-            raise ValueError(
-                f"With num_workers={train.num_workers}, each worker samples from its own copy of the dataset, and "
-                "would ignore every update of the proportions. Set `train_loader.num_workers=0`, or switch to "
-                "`domainloss.MixtureLoader`, which works with any number of workers."
-            )
-
-    def _eval_metrics(self, state: State) -> dict[str, Any]:
-        metrics = state.eval_metrics[_EVALUATOR]
-        keys = {name: f"{name}_LanguageCrossEntropy" for name in self.set_names}
-        if missing := [key for key in keys.values() if key not in metrics]:
-            raise ValueError(
-                f"The evaluator {_EVALUATOR!r} lacks the metrics {listed(missing)}. Give the model the same "
-                "`set_names`, and check that the evaluator's `metric_names`, which are regular expressions, match them."
-            )
-        return {name: metrics[key] for name, key in keys.items()}
 
     def _take_up_loader(self, state: State) -> None:
         loader = self._loader = state.train_dataloader

@@ -53,10 +53,8 @@ def open_domains(
     names = Domains(domains, "`domains`").names
     if outside := [name for name in names if os.path.isabs(name) or ".." in name.split("/")]:
         raise ValueError(f"Expected `domains` to name folders inside `local`, but got {listed(outside)}.")
-    if (dtype := getattr(token_dtype, "__name__", str(token_dtype))) not in TOKEN_DTYPES:
-        raise ValueError(f"Expected `token_dtype` to be one of {listed(TOKEN_DTYPES)}, but got {token_dtype!r}.")
     length = None if max_seq_len is None else as_integer(max_seq_len, "`max_seq_len`", minimum=1)
-    rows, window = RowFormat(np.dtype(dtype), length), as_integer(shard_window, "`shard_window`", minimum=1)
+    rows, window = RowFormat(_dtype(token_dtype), length), as_integer(shard_window, "`shard_window`", minimum=1)
     limit = None if cache_limit is None else bytes_to_int(cache_limit)
     downloads = _downloads(streaming_kwargs)
     if "://" in str(local):
@@ -69,6 +67,21 @@ def open_domains(
     folders = [_open_folder((root / name).resolve(), _source(remote, split, name), downloads) for name in names]
     cache = Cache(root, folders, limit, window)
     return {name: FolderDataset(cache, number, name, names, rows, window) for number, name in enumerate(names)}
+
+
+def merged_domains(local: Path, token_dtype: str) -> list[str]:
+    """The values of the ``set`` column of one MDS folder, as they first come."""
+    cache = Cache(local.resolve(), [_open_folder(local.resolve(), None, Downloads())], None, 1)
+    sets = list(_rows_by_set(FolderDataset(cache, 0, None, (), RowFormat(_dtype(token_dtype), None), 1), local))
+    if not all(isinstance(name, str) for name in sets):
+        raise ValueError(f"{local} is one MDS folder, with no `set` column of names. Give the folder above it.")
+    return sets
+
+
+def _dtype(token_dtype: object) -> np.dtype[Any]:
+    if (name := getattr(token_dtype, "__name__", str(token_dtype))) not in TOKEN_DTYPES:
+        raise ValueError(f"Expected `token_dtype` to be one of {listed(TOKEN_DTYPES)}, but got {token_dtype!r}.")
+    return np.dtype(name)
 
 
 def _downloads(options: dict[str, Any]) -> Downloads:
@@ -98,7 +111,7 @@ def _open_folder(local: Path, remote: str | None, downloads: Downloads) -> Folde
     return folder
 
 
-def _split_by_set(merged: FolderDataset, names: Sequence[str], root: Path) -> dict[str, Dataset[dict[str, Tensor]]]:
+def _rows_by_set(merged: FolderDataset, root: Path) -> dict[Any, list[int]]:
     if len(merged) > _MAX_MERGED_ROWS:
         raise ValueError(
             f"{root} is one MDS folder of {len(merged):,} rows. Finding their domains means reading them all, so the "
@@ -107,6 +120,11 @@ def _split_by_set(merged: FolderDataset, names: Sequence[str], root: Path) -> di
     indices = defaultdict(list)
     for index in range(len(merged)):
         indices[merged.row(index).get("set")].append(index)
+    return indices
+
+
+def _split_by_set(merged: FolderDataset, names: Sequence[str], root: Path) -> dict[str, Dataset[dict[str, Tensor]]]:
+    indices = _rows_by_set(merged, root)
     if absent := [name for name in names if name not in indices]:
         raise ValueError(
             f"{root} is one MDS folder, and has no rows of {listed(absent)}: its `set` column has {listed(indices)}."

@@ -84,7 +84,7 @@ def _key(name: str) -> str:
 
 
 def _is_metric(key: str) -> bool:
-    return bool(re.search(r"loss(/|$|_scale$)|grad_norm$|learning_rate$|^lr$|^metrics/|^l2_norm/", key))
+    return bool(re.search(r"loss(/|$|_scale$)|grad_norm$|learning_rate$|^lr$|^metrics/|^mixing/|^l2_norm/", key))
 
 
 class _Numbers:

@@ -1,0 +1,105 @@
+"""The three layouts of data that ``eval`` reads, as one stream of documents."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from domainloss._extras import require
+from domainloss.cli.corpus import chosen, domain_names, find_domains, loose_files
+from domainloss.cli.errors import InputError, blaming
+from domainloss.cli.json_files import labelled_texts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MAX_DOMAINS = 10_000  # the metric's limit, which cannot be imported without waiting for torch
+
+
+@dataclass(frozen=True)
+class Document:
+    """Text, or the tokens of an MDS row. ``size`` is the text's UTF-8 bytes, or 1 for a row."""
+
+    domain: str
+    content: str | Tensor
+    size: int
+
+
+@dataclass(frozen=True)
+class Corpus:
+    path: Path
+    domains: list[str]
+    documents: Callable[[], Iterator[Document]]
+    size: int
+    tokenized: bool = False
+    skipped: Sequence[Path] = ()
+
+
+@contextmanager
+def open_corpus(path: Path, only: Sequence[str] | None, domain_key: str, token_dtype: str) -> Iterator[Corpus]:
+    """Text is read through once here, so that a fault in its last line shows before any scoring."""
+    if path.is_file():
+        yield _one_file(path, only, domain_key)
+    elif not path.is_dir():
+        raise InputError(path, "is a pipe or device; save it as a file" if path.exists() else "does not exist")
+    elif _is_mds(path) or any(_is_mds(path / name) for name in domain_names(path, only)):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield _mds(path, only, token_dtype, scratch)
+    else:
+        yield _folders(path, only)
+
+
+def _one_file(path: Path, only: Sequence[str] | None, domain_key: str) -> Corpus:
+    sizes: dict[str, int] = {}
+    for name, text in labelled_texts(path, domain_key):
+        sizes[name] = sizes.get(name, 0) + len(text.encode())
+        if len(sizes) > _MAX_DOMAINS:
+            raise InputError(path, f'has over {_MAX_DOMAINS:,} values of "{domain_key}", which is the limit of domains')
+    wanted = {name: sizes[name] for name in chosen(path, sorted(sizes), only)}
+    if not any(wanted.values()):
+        raise InputError(path, "holds no text")
+
+    def documents() -> Iterator[Document]:
+        return (_text(name, text) for name, text in labelled_texts(path, domain_key) if text and name in wanted)
+
+    return Corpus(path, list(wanted), documents, sum(wanted.values()))
+
+
+def _folders(path: Path, only: Sequence[str] | None) -> Corpus:
+    folders = find_domains(path, only)
+
+    def documents() -> Iterator[Document]:
+        return (_text(name, text) for name, folder in folders.items() for text in folder.documents())
+
+    skipped = [*loose_files(path), *(file for folder in folders.values() for file in folder.skipped)]
+    return Corpus(path, list(folders), documents, sum(each.size for each in documents()), skipped=skipped)
+
+
+def _text(domain: str, text: str) -> Document:
+    return Document(domain, text, len(text.encode()))
+
+
+def _is_mds(folder: Path) -> bool:
+    return (folder / "index.json").is_file() and any(folder.glob("*.mds*"))
+
+
+def _mds(path: Path, only: Sequence[str] | None, token_dtype: str, scratch: str) -> Corpus:
+    require("reading MDS folders", streaming="streaming")
+    from domainloss.adapters.streaming.opening import merged_domains, open_domains
+
+    # As their own `local`, compressed shards would be unpacked into the user's folders.
+    local, remote = (scratch, path) if any(path.glob("*/*.mds.*")) and not _is_mds(path) else (str(path), None)
+    with blaming(path, OSError, RuntimeError):
+        names = (only or merged_domains(path, token_dtype)) if _is_mds(path) else domain_names(path, only)
+        datasets: dict[str, Any] = open_domains(local, names, remote=remote, token_dtype=token_dtype)
+
+    def documents() -> Iterator[Document]:
+        with blaming(path, OSError, RuntimeError):
+            for name, rows in datasets.items():
+                yield from (Document(name, rows[index]["input_ids"], 1) for index in range(len(rows)))
+
+    return Corpus(path, list(datasets), documents, sum(map(len, datasets.values())), tokenized=True)

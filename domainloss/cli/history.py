@@ -1,0 +1,180 @@
+"""From a log's records to each domain's course."""
+
+import bisect
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainloss._checks import listed
+from domainloss._warnings import warn
+from domainloss.cli.corpus import chosen
+from domainloss.cli.drawing import MAX_DOMAINS, Series
+from domainloss.cli.errors import InputError
+from domainloss.cli.logs import Record, read_log
+
+_MAX_POINTS = 2000
+_COMPOSER = re.compile(r"metrics/([^/]+)/(.+)_(LanguageCrossEntropy|tokens|weight)")
+_MIXING = re.compile(r"mixing/(.+)_(proportion|target|held|limited)")
+_TRAINER = re.compile(r"(?!metrics/|loss/)(?:(train|val)/|(eval|test)[/_])?(.+)_loss")
+_NOT_DOMAINS = ("train", "eval", "val", "test", "aux", "total", "target")
+
+
+@dataclass(frozen=True)
+class History:
+    series: dict[str, Series]
+    caption: str
+    unit: str
+
+
+@dataclass(frozen=True)
+class _Key:
+    """``kind`` is loss, tokens, proportion, target, held or limited. ``label`` is whose loss or tokens."""
+
+    kind: str
+    domain: str
+    label: str = ""
+
+
+class _Table:
+    """A value per domain and span of steps. Spans double as the log grows, so memory does not.
+
+    A span keeps its latest value, unless it has a non-finite one. A step that a resume repeats keeps the later.
+    """
+
+    def __init__(self) -> None:
+        self.width = 1
+        self._steps: dict[int, int] = {}
+        self._cells: dict[str, dict[int, tuple[int, float | None]]] = defaultdict(dict)
+
+    @property
+    def domains(self) -> list[str]:
+        return list(self._cells)
+
+    def add(self, domain: str, step: int, value: float | None) -> None:
+        span, cells = step // self.width, self._cells[domain]
+        self._steps[span] = max(step, self._steps.get(span, step))
+        old_step, old = cells.get(span, (step, None))
+        if step == old_step or (_weight(value), step) > (_weight(old), old_step):
+            cells[span] = step, value
+        if len(self._steps) > _MAX_POINTS:
+            self._widen()
+
+    def course(self, domain: str) -> dict[int, float | None]:
+        """``None`` wherever other domains have a value and this one has none."""
+        cells = self._cells.get(domain, {})
+        return {step: cells.get(span, (step, None))[1] for span, step in sorted(self._steps.items())}
+
+    def _widen(self) -> None:
+        cells, self._cells, self._steps = self._cells, defaultdict(dict), {}
+        self.width *= 2
+        for domain, points in cells.items():
+            for step, value in points.values():
+                self.add(domain, step, value)
+
+
+def _weight(value: float | None) -> int:
+    return 0 if value is None else 1 if math.isfinite(value) else 2
+
+
+class _Collected:
+    def __init__(self, only: Sequence[str] | None) -> None:
+        self.losses: dict[str, _Table] = defaultdict(_Table)
+        self.proportions = _Table()
+        self.targets: dict[str, float] = {}
+        self.listed_targets: list[float] = []
+        self.marks: dict[str, dict[str, set[int]]] = {"held": defaultdict(set), "limited": defaultdict(set)}
+        self.names: dict[str, None] = {}
+        self.mixed: dict[str, None] = {}
+        self.has_steps = False
+        self._only, self._lines = only, 0
+
+    def add(self, record: Record) -> None:
+        values = record.values
+        if "target_loss/0" in values:
+            self.listed_targets = [value for value in values.values() if value is not None]
+        self._lines += "loss" in values
+        step = self._lines if record.step is None else record.step
+        for text, value in values.items():
+            if (key := _key(text)) is None:
+                continue
+            self.names[key.domain] = None
+            self.has_steps |= record.step is not None
+            if key.kind == "proportion":
+                self.mixed[key.domain] = None
+            if self._only is not None and key.domain not in self._only:
+                if key.kind == "loss":
+                    self.losses[key.label].add("", step, None)  # its step may be a gap of the chosen ones
+            elif key.kind == "loss" or (key.kind == "tokens" and value == 0):
+                self.losses[key.label].add(key.domain, step, value if key.kind == "loss" else None)
+            elif key.kind == "proportion":
+                self.proportions.add(key.domain, step, value)
+            elif key.kind == "target" and value is not None:
+                self.targets[key.domain] = value
+            elif key.kind in self.marks:
+                steps = self.marks[key.kind][key.domain]
+                steps.add(step) if value else steps.discard(step)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _key(text: str) -> _Key | None:
+    if match := _COMPOSER.fullmatch(text):
+        kind = {"LanguageCrossEntropy": "loss", "tokens": "tokens", "weight": "proportion"}[match[3]]
+        return _Key(kind, match[2], match[1])
+    if match := _MIXING.fullmatch(text):
+        return _Key(match[2], match[1])
+    if (match := _TRAINER.fullmatch(text)) and match[3] not in _NOT_DOMAINS:
+        return _Key("loss", match[3], match[1] or match[2] or "train")
+    return None
+
+
+def read_history(
+    path: Path, label: str | None = None, only: Sequence[str] | None = None, targets: Mapping[str, float] | None = None
+) -> History:
+    log = _Collected(only)
+    for record in read_log(path):
+        log.add(record)
+        if only is None and len(log.names) > MAX_DOMAINS:
+            raise InputError(path, f"has over {MAX_DOMAINS} domains, more than a picture takes; choose with --domains")
+    if not log.names:
+        keys = "metrics/eval/{domain}_LanguageCrossEntropy, metrics/train/{domain}_weight or eval_{domain}_loss"
+        raise InputError(path, f"has no values per domain, under keys such as {keys}")
+    if label is not None and label not in log.losses:
+        raise InputError(path, f"has no losses of {label!r}, only of {listed(log.losses)}")
+    label = label or min(log.losses, key=lambda name: (name == "train", name != "eval"), default="eval")
+    # In the order of the proportions, which is the user's own.
+    names = chosen(path, list(log.mixed | log.names), only)
+    if targets is not None and (absent := [name for name in names if name not in targets]):
+        warn(f"There is no target for {listed(absent)}, only for {listed(targets)}.")
+    targets = targets or log.targets or _name_targets(log)
+    table = log.losses[label]
+    series = {name: _series(log, table, name, targets.get(name)) for name in names}
+    thinned = f", one in every {table.width:,} steps" if table.width > 1 else ""
+    return History(series, f"{label} losses{thinned}", "step" if log.has_steps else "logged line")
+
+
+def _name_targets(log: _Collected) -> dict[str, float]:
+    """LLM-Shearing prints its targets without names, in the order in which it logs the proportions."""
+    if len(log.listed_targets) == len(log.mixed):
+        return dict(zip(log.mixed, log.listed_targets, strict=True))
+    if log.listed_targets:
+        warn(f"The log lists {len(log.listed_targets)} targets but {len(log.mixed)} proportions. Pass --targets.")
+    return {}
+
+
+def _series(log: _Collected, losses: _Table, name: str, target: float | None) -> Series:
+    shares = {step: share for step, share in log.proportions.course(name).items() if share is not None}
+    steps = list(shares)
+    held, limited = log.marks["held"].get(name), log.marks["limited"].get(name, set())
+    if held is None:
+        # LLM-Shearing's keys do not say so. A domain was held if its share outlived an eval that had no loss for it.
+        gaps = [step for step, loss in log.losses["eval"].course(name).items() if _weight(loss) != 1]
+        places = {step: bisect.bisect_right(steps, step) for step in gaps}
+        held = {step for step, i in places.items() if 0 < i < len(steps) and shares[steps[i - 1]] == shares[steps[i]]}
+    for step in held | limited:
+        if place := bisect.bisect_right(steps, step):
+            shares[step] = shares[steps[place - 1]]
+    return Series(losses.course(name), shares, target, held, limited)

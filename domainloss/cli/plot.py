@@ -1,0 +1,40 @@
+"""``domainloss plot``: what each domain's loss and proportion did over a run."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from domainloss.cli.options import names_in
+
+
+def plot(
+    log: Annotated[
+        Path, typer.Argument(help="Saved console output, a trainer_state.json, a run's folder, or a CSV export.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The picture to write: .png, .svg or .pdf.")
+    ] = Path("domainloss-plot.png"),
+    targets: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Output of targets --json, if the log has no targets.")
+    ] = None,
+    losses: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="train, or an evaluator. By default eval, if it is logged.")
+    ] = None,
+    domains: Annotated[str | None, typer.Option(metavar="A,B", help="Draw only these, in this order.")] = None,
+) -> None:
+    """Draw loss, distance to target and proportion per domain over time.
+
+    A curve has a gap where there was no data. Marks show where the guard held or limited a domain.
+    """
+    only = names_in(domains, "--domains")
+    from domainloss.cli import drawing
+    from domainloss.cli.history import read_history
+    from domainloss.cli.logs import find_log
+    from domainloss.cli.target_files import read_targets
+
+    drawing.check_output(output)
+    file = find_log(log)
+    history = read_history(file, losses, only, None if targets is None else read_targets(targets))
+    drawing.save_picture(history.series, output, title=f"{file.name}: {history.caption}", unit=history.unit)
+    print(f"{output}: {len(history.series)} domain{'s' * (len(history.series) > 1)}, {history.caption}")

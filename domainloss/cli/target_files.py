@@ -1,0 +1,73 @@
+"""Reports in, targets out, and the JSON file that holds targets."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from domainloss._checks import VERSION_KEY, as_finite, check_same_names, check_stored, listed
+from domainloss._warnings import warn
+from domainloss.cli.corpus import chosen
+from domainloss.cli.errors import InputError, blaming
+from domainloss.cli.json_files import read_json
+from domainloss.metrics import Report
+from domainloss.mixing.targets import ScalingLaw, fit_target_loss
+
+_NUDGE = 0.001
+
+
+def read_losses(paths: Sequence[Path], only: Sequence[str] | None) -> dict[str, list[float]]:
+    """Each domain's loss in each report. ``only`` may name roll-ups too."""
+    losses: dict[str, list[float]] = {}
+    tokens: dict[str, set[int]] = {}
+    for path in paths:
+        with blaming(path, TypeError):
+            report = Report.from_dict(read_json(path))
+            names = chosen(path, [*report, *(name for name in only or () if name in report)], only)
+            check_same_names(names, losses or names, "this report")
+        if not names:
+            raise InputError(path, "is a report with no domains")
+        for name in names:
+            result = report[name]
+            if result.status != "ok" or result.loss is None:
+                state = "no data" if result.status == "no_data" else "a non-finite loss"
+                raise InputError(path, f"has {state} for {name!r}; score it again, or leave it out with --domains")
+            losses.setdefault(name, []).append(result.loss)
+            tokens.setdefault(name, set()).add(result.tokens)
+    if uneven := [name for name, counts in tokens.items() if len(counts) > 1]:
+        warn(
+            f"The reports differ in the token counts of {listed(uneven)}, so their data or tokenizers differ. Losses "
+            "per token may not be comparable."
+        )
+    return losses
+
+
+def fit_reports(sizes: list[float], losses: Mapping[str, list[float]], size: float) -> tuple[dict[str, float], str]:
+    """The targets, and a sentence on how far they can be trusted."""
+    with blaming("the reports"):
+        targets = fit_target_loss(sizes, losses, size)
+    moves = {
+        name: max(
+            abs(ScalingLaw.fit(sizes, [*values[:i], values[i] + nudge, *values[i + 1 :]])(size) - targets[name])
+            for i in range(len(sizes))
+            for nudge in (-_NUDGE, _NUDGE)
+        )
+        for name, values in losses.items()
+    }
+    worst = max(moves, key=moves.__getitem__)
+    return targets, f"A change of {_NUDGE} in one input loss moves a target by up to {moves[worst]:.3f} ({worst})."
+
+
+def stored_targets(targets: Mapping[str, float]) -> dict[str, Any]:
+    return {VERSION_KEY: 1, "target_loss": dict(targets)}
+
+
+def read_targets(path: Path) -> dict[str, float]:
+    """From the output of ``targets --json``, or a plain mapping from name to loss."""
+    stored = read_json(path)
+    with blaming(path, TypeError, OverflowError):
+        if isinstance(stored, dict) and VERSION_KEY in stored:
+            check_stored(stored, "the output of `domainloss targets --json`", "target_loss")
+            stored = stored["target_loss"]
+        if not isinstance(stored, dict):
+            raise ValueError("does not map names to target losses; write it with `domainloss targets --json`")
+        return {name: as_finite(loss, f"the target of {name!r}") for name, loss in stored.items()}

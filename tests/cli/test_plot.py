@@ -1,0 +1,137 @@
+import json
+import math
+
+import pytest
+from pytest import approx
+
+from domainloss import DomainLossWarning, ExcessLoss, Guard
+from domainloss.cli.history import read_history
+from tests.cli.run import domainloss
+
+
+@pytest.mark.filterwarnings("ignore::domainloss.DomainLossWarning")
+def test_a_real_composer_run_is_read_back_from_its_console_and_its_file(tmp_path):
+    from tests.adapters import composer_run as runs
+
+    # isort: split
+    from composer.loggers import ConsoleLogger, FileLogger
+
+    mixing = runs.DynamicMixing(ExcessLoss(runs.TARGETS), Guard(max_ratio=1.01))
+    with (tmp_path / "console.txt").open("w") as stream:
+        file = FileLogger(str(tmp_path / "file.txt"), capture_stdout=False, capture_stderr=False)
+        run = runs.trainer(
+            loggers=[ConsoleLogger(stream=stream, log_interval="2ba"), file],
+            callbacks=[mixing, runs.DomainLossMonitor(runs.DOMAINS)],
+        )
+        run.fit()
+        run.close()
+    logged = runs.logged(run)
+    for name in ("console.txt", "file.txt"):
+        series = read_history(tmp_path / name).series
+        assert list(series) == runs.DOMAINS
+        assert series["web"].loss == approx(logged["metrics/eval/web_LanguageCrossEntropy"], abs=1e-4)
+        assert series["rare"].loss == {3: None, 6: None}
+        assert {name: one.target for name, one in series.items()} == runs.TARGETS
+        assert (series["rare"].held, series["web"].held, series["code"].limited) == ({3, 6}, set(), {3, 6})
+        assert series["code"].proportion[2] == 0.3
+        assert series["code"].proportion[6] == approx(mixing.last_decision.proportions["code"], abs=1e-4)
+    rare = read_history(tmp_path / "file.txt", "train").series["rare"].loss
+    assert rare == approx(dict.fromkeys(range(6)) | logged["metrics/train/rare_LanguageCrossEntropy"], abs=1e-4)
+
+
+def shearing_log(path, opening, wiki_loss, later_share):
+    lines = [opening]
+    for step in range(1, 5):
+        shares = {"wiki": 0.25, "cc": 0.75} if step < 3 else {"wiki": later_share, "cc": 1 - later_share}
+        lines += [f"[batch={step}/4]:", f"\t Train time/batch: {step - 1}", "\t Train loss/train/ce_loss: 2.0"]
+        lines += [f"\t Train metrics/train/{name}_weight: {share:.4f}" for name, share in shares.items()]
+        lines += ["\t Train metrics/train/cc_LanguageCrossEntropy: 2.5000", "\t Train metrics/train/cc_count: 3"]
+        if step % 2 == 0:
+            lines += ["[Eval batch=1/1] Eval on eval data:", f"\t Eval metrics/eval/cc_LanguageCrossEntropy: {step}"]
+            lines += [f"\t Eval metrics/eval/wiki_LanguageCrossEntropy: {wiki_loss}"] * (wiki_loss is not None)
+    path.write_text("\n".join(lines))
+    return path
+
+
+@pytest.mark.parametrize("opening", ["Target loss: [1.5, 2.0]", "    target_loss:\n    - 1.5\n    - 2.0\nseed: 1"])
+def test_shearings_targets_get_their_names_and_holds_are_inferred(tmp_path, opening):
+    series = read_history(shearing_log(tmp_path / "log", opening, None, 0.25)).series
+    assert (series["wiki"].target, series["cc"].target) == (1.5, 2.0)
+    assert (series["wiki"].loss, series["cc"].loss) == ({2: None, 4: None}, {2: 2, 4: 4})
+    assert (series["wiki"].held, series["cc"].held) == ({2}, set())
+
+
+def test_the_originals_nan_is_drawn_as_broken_and_not_as_held(tmp_path):
+    log = shearing_log(tmp_path / "log", "Target loss: [1.5]", "nan", math.nan)
+    with pytest.warns(DomainLossWarning, match="1 targets but 2 proportions"):
+        wiki = read_history(log).series["wiki"]
+    assert math.isnan(wiki.loss[2])
+    assert (wiki.held, wiki.target) == (set(), None)
+    assert domainloss("plot", log, "-o", tmp_path / "a.png").status == 0
+
+
+NAMES = ["$x^$", "children's é", "[b]"]
+LINES = [{"step": 10, "eval_loss": 1} | {f"eval_{name}_loss": 2.5 for name in NAMES}, {"step": 20, "eval_[b]_loss": 2}]
+SAVED = {
+    "trainer_state.json": json.dumps({"log_history": [*LINES, {"step": 20, "train_loss": 1}]}, indent=2),
+    "wandb.csv": "Step,"
+    + ",".join(f"run - eval/{name}_loss" for name in NAMES)
+    + ",run - eval/[b]_loss__MAX\n20,,,2,9\n10,2.5,2.5,2.5,9",
+    "mlflow.csv": "key,value,step\n"
+    + "".join(f"metrics/eval/{name}_LanguageCrossEntropy,2.5,10\n" for name in NAMES)
+    + "metrics/eval/[b]_LanguageCrossEntropy,2,20",
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_each_format_gives_the_same_curves_and_names_stay_text(tmp_path, name):
+    (log := tmp_path / name).write_text(SAVED[name], encoding="utf-8")
+    gap = {10: 2.5, 20: None}
+    assert {name: one.loss for name, one in read_history(log).series.items()} == {
+        "$x^$": gap,
+        "children's é": gap,
+        "[b]": {10: 2.5, 20: 2},
+    }
+    assert read_history(log, only=["$x^$"]).series["$x^$"].loss == gap
+    (targets := tmp_path / "targets.json").write_text(json.dumps({"[b]": 1}))
+    done = domainloss("plot", tmp_path if name.startswith("t") else log, "-o", tmp_path / "a.svg", "--targets", targets)
+    assert "no target for ['$x^$'" in done.err
+    assert "<!-- $x^$ -->" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_console_without_steps_counts_its_lines(tmp_path):
+    (log := tmp_path / "log").write_text("{'loss': '2', 'web_loss': '3'}\n{'loss': '1', 'code_loss': '1'}\n")
+    found = read_history(log)
+    assert (found.unit, found.series["web"].loss) == ("logged line", {1: 3, 2: None})
+
+
+def test_a_resume_replaces_the_steps_that_it_repeats(tmp_path):
+    lines = [{"step": step, "web_loss": loss} for step, loss in [(1, 3), (2, math.nan), (2, 2), (3, 1)]]
+    (log := tmp_path / "log").write_text("\n".join(map(json.dumps, lines)))
+    assert read_history(log).series["web"].loss == {1: 3, 2: 2, 3: 1}
+
+
+def test_a_long_log_is_thinned_but_keeps_a_lone_nan_and_a_rare_domain(tmp_path):
+    lines = [{"step": step, "web_loss": math.nan if step == 5001 else step} for step in range(20_000)]
+    lines[777]["rare_loss"] = 7
+    (log := tmp_path / "log").write_text("\n".join(map(json.dumps, lines)))
+    series = read_history(log).series
+    assert 1000 <= len(series["web"].loss) <= 2000
+    assert [step for step, loss in series["web"].loss.items() if loss != step] == [approx(5001, abs=16)]
+    assert [loss for loss in series["rare"].loss.values() if loss is not None] == [7]
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "message"),
+    [
+        ({"loss": 1, "eval_loss": 2}, [], "no values per domain"),
+        ({"web_loss": 1}, ["--losses", "eval"], "no losses of 'eval', only of ['train']"),
+        ({"web_loss": 1}, ["--domains", "wiki"], "no domain 'wiki'"),
+        ({f"d{i}_loss": 1 for i in range(201)}, [], "choose with --domains"),
+    ],
+)
+def test_what_cannot_be_drawn_is_refused_and_no_file_is_left(tmp_path, line, options, message):
+    (log := tmp_path / "log").write_text(json.dumps(line))
+    done = domainloss("plot", log, "-o", tmp_path / "a.png", *options)
+    assert (done.status, list(tmp_path.iterdir())) == (2, [log])
+    assert message in done.err
