@@ -6,7 +6,7 @@ UV := .tools/bin/uv
 # Without cached bytecode, each of the many test processes spends most of its time importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench bench-gpu check env clean
+.PHONY: demo test bench bench-gpu check wheel env clean
 
 demo: env
 	$(ENV)/bin/domainloss demo $(ARGS)
@@ -26,6 +26,9 @@ check: env
 	$(ENV)/bin/ruff check .
 	$(ENV)/bin/ruff format --check .
 	$(ENV)/bin/mypy
+
+wheel: $(UV)
+	PYTHON=$(PYTHON) .ci/wheel
 
 env: $(ENV)/.installed
 

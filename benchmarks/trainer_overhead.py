@@ -1,6 +1,8 @@
 """What `track_domains` and `HealthCallback` add to a step of the transformers Trainer.
 
-python benchmarks/trainer_overhead.py
+MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 python benchmarks/trainer_overhead.py
+
+Without those settings glibc hands large tensors back to the system at every step, and that noise hides the cost.
 """
 
 import argparse

@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("targets", type=Path)
     parser.add_argument("--log", default="run.log")
     parser.add_argument("--seq-len", type=int, default=128, help="the same as for `domainloss eval`")
-    parser.add_argument("--batch-size", type=int, default=4, help="per rank")
+    parser.add_argument("--batch-size", type=int, default=2, help="per rank")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--eval-interval", type=int, default=10)
     parser.add_argument("--lr", type=float, default=5e-5)

@@ -10,7 +10,7 @@ import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
-CHARACTERS, EVAL_DOCUMENTS, TRAIN_DOCUMENTS = 1000, 10, 200
+CHARACTERS, EVAL_DOCUMENTS, TRAIN_DOCUMENTS = 500, 6, 200
 
 
 def main(root: Path) -> None:

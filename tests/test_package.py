@@ -1,7 +1,9 @@
 import doctest
 import importlib
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +41,11 @@ def test_docstring_examples_run(name):
     result = doctest.testmod(importlib.import_module(f"domainloss.{name}"))
     assert result.attempted > 0
     assert result.failed == 0
+
+
+def test_imports_run_one_way():
+    layers = {"cli": 4, "adapters": 3, "mixing": 2, "data": 2, "health": 2, "metrics": 1, "kernels": 0}
+    for layer, height in layers.items():
+        for file in (Path(__file__).parents[1] / "domainloss" / layer).rglob("*.py"):
+            imported = set(re.findall(r"^\s*(?:from|import) domainloss\.([a-z]+)", file.read_text("utf-8"), re.M))
+            assert all(layers[other] < height for other in imported - {layer}), file

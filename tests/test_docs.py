@@ -1,0 +1,141 @@
+"""The README and docs/ are run as they are written. The names that they take for granted are made here."""
+
+import importlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import typer
+from pytest import approx
+
+from domainloss import EvalLoader
+from domainloss.cli.app import app
+from domainloss.cli.history import read_history
+from domainloss.cli.target_files import read_targets
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(name, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [block for block in found if "llmfoundry" not in block]  # it installs on no stack
+
+
+def datasets():
+    rows = torch.randint(24, (3, 8, 8), generator=torch.Generator().manual_seed(0))
+    return {
+        name: [{"input_ids": row, "labels": row} for row in part]
+        for name, part in zip(["web", "code", "wiki"], rows, strict=True)
+    }
+
+
+def for_composer():
+    from tests.adapters.composer_run import Bigram
+
+    return {"model": Bigram(), "train_sets": datasets(), "eval_sets": datasets()}
+
+
+def for_transformers():
+    from tests.adapters.trainer_run import trainer
+
+    return {"trainer": trainer("output")}
+
+
+def for_lightning():
+    pytest.importorskip("lightning")
+
+    class Bigram(torch.nn.Embedding):
+        def forward(self, batch):
+            return super().forward(batch["input_ids"])
+
+    return {"model": Bigram(24, 24), "eval_loader": EvalLoader(datasets(), 4)}
+
+
+def for_mds():
+    writer, names = pytest.importorskip("streaming").MDSWriter, ["cc", "github", "wiki"]
+    for split in ("for_prune", "eval"):
+        for name in names:
+            with writer(out=f"data/{split}/{name}", columns={"tokens": "bytes", "set": "str"}) as out:
+                out.write({"tokens": np.arange(4096, dtype="u2").tobytes(), "set": name})
+    Path("data/for_prune/eval").symlink_to("../eval")
+    loading = SimpleNamespace(set_names=names, proportion=[0.8, 0.15, 0.05])
+    sizes = {"max_seq_len": 4096, "device_train_batch_size": 2, "device_eval_batch_size": 2, "seed": 0}
+    cfg = SimpleNamespace(callbacks=SimpleNamespace(data_loading=loading), data_local="data/for_prune", **sizes)
+    return {"cfg": cfg, "Evaluator": pytest.importorskip("composer").Evaluator}
+
+
+GIVEN = {
+    "README.md": for_composer,
+    "transformers.md": for_transformers,
+    "lightning.md": for_lightning,
+    "shearing.md": for_mds,
+    "streaming.md": for_mds,
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def test_python_blocks_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__", **GIVEN.get(name, dict)()}
+    for block in blocks(name, "python"):
+        exec(compile(block, name, "exec"), names)
+
+
+def test_the_readmes_commands_lead_from_a_model_to_a_picture(tmp_path):
+    pytest.importorskip("composer")
+    from tests.cli.tiny_model import save_model
+
+    # Folders under the hub's names, so that the commands run unchanged and download nothing.
+    save_model(tmp_path / "openai-community/gpt2", context=256)
+    save_model(tmp_path / "distilbert/distilgpt2", context=256)
+    (tmp_path / "integrations").symlink_to(ROOT / "integrations")
+    (script,) = [block for block in blocks("README.md", "sh") if "domainloss targets" in block]
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+    series, targets = read_history(tmp_path / "run.log").series, read_targets(tmp_path / "targets.json")
+    assert {name: one.target for name, one in series.items()} == approx(targets, abs=1e-4)
+    for name, one in series.items():
+        # Both models start the same, so training takes each loss from its target downwards.
+        assert targets[name] - 0.1 < one.loss[10] < targets[name]
+        assert one.loss[40] < one.loss[10]
+        assert one.proportion[40] != one.proportion[1]
+
+
+def test_every_command_in_the_docs_and_the_help_parses():
+    commands = typer.main.get_command(app).commands
+    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
+    lines += [command.epilog for command in commands.values()]
+    calls = [shlex.split(match[1]) for line in lines if (match := re.match(r"[^#]*?\bdomainloss (\w[^#>]*)", line))]
+    assert {name for name, *_ in calls} == set(commands)
+    for name, *arguments in calls:
+        commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[name].read_text(encoding="utf-8")):
+        target = PAGES[name].parent / (file or name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("section", PAGES["api.md"].read_text().split("\n## ")[1:], ids=lambda text: text.split("`")[1])
+def test_the_api_page_lists_exactly_the_public_names(section):
+    module = section.split("`")[1]
+    if adapter := module.partition(".adapters.")[2]:
+        pytest.importorskip({"shearing": "composer", "transformers": "accelerate"}.get(adapter, adapter))
+    assert set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE)) == set(importlib.import_module(module).__all__)
