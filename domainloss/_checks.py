@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 VERSION_KEY = "format_version"
+MAX_DOMAINS = 10_000
 
 
 def check_stored(state: object, what: str, *keys: str, version: int = 1) -> None:

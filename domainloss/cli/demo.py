@@ -58,11 +58,11 @@ def demo(
 def _read(data: Path | None) -> tuple[dict[str, bytes], list[Path]]:
     """Return the text of each domain, and the files passed over."""
     from domainloss.cli.corpus import find_domains
-    from domainloss.cli.drawing import MAX_DOMAINS
+    from domainloss.cli.drawing import MAX_DRAWN
 
     folders = {} if data is None else find_domains(data)
-    if data is not None and not 2 <= len(folders) <= MAX_DOMAINS:
-        raise InputError(data, f"the demo mixes 2 to {MAX_DOMAINS} domains, one to a folder, and found {len(folders)}")
+    if data is not None and not 2 <= len(folders) <= MAX_DRAWN:
+        raise InputError(data, f"the demo mixes 2 to {MAX_DRAWN} domains, one to a folder, and found {len(folders)}")
     from domainloss.cli.demo_text import MIN_DOMAIN_BYTES, first_bytes, installed_text
 
     if data is None:

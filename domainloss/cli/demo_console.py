@@ -20,7 +20,7 @@ from domainloss.cli.corpus import describe_skipped
 
 if TYPE_CHECKING:
     from domainloss import Decision, Report
-    from domainloss.cli.drawing import Series
+    from domainloss.cli.drawing import Course
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Outcome:
     """The last eval, each domain's course, and how many training batches had none of it."""
 
     report: Report
-    series: dict[str, Series]
+    series: dict[str, Course]
     batches_without: dict[str, int]
 
 

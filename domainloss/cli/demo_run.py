@@ -11,7 +11,7 @@ from domainloss.adapters.composer import DomainLossMonitor, DynamicMixing
 from domainloss.cli.demo_console import DemoConsole, Outcome
 from domainloss.cli.demo_model import ByteTransformer
 from domainloss.cli.demo_text import split
-from domainloss.cli.drawing import Series
+from domainloss.cli.drawing import Course
 from domainloss.kernels import resolve_backend
 
 _BATCH_SIZE = 16
@@ -144,9 +144,9 @@ class _Recorder(Callback):
             before = self.start if previous is None else previous.proportions
             self.console.show_decision(step, self.reports[step], self.targets, before, decision)
 
-    def series(self) -> dict[str, Series]:
+    def series(self) -> dict[str, Course]:
         return {
-            name: Series(
+            name: Course(
                 loss={step: report[name].loss for step, report in self.reports.items()},
                 proportion={0: first} | {step: made.proportions[name] for step, made in self.decisions.items()},
                 target=self.targets[name],

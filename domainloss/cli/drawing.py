@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from domainloss.cli.errors import InputError
 
-MAX_DOMAINS = 200
+MAX_DRAWN = 200
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with a darker yellow. More domains get more rows.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#222222", "#999933")
@@ -41,7 +41,7 @@ _MARKS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Series:
+class Course:
     """One domain over time. Keys, and the members of ``held`` and ``limited``, are steps.
 
     A loss of ``None`` is no data, and NaN or infinity is a broken loss. Both leave a gap, and each has its own mark.
@@ -68,16 +68,16 @@ def check_output(path: Path) -> None:
         path.unlink()
 
 
-def save_picture(series: Mapping[str, Series], path: Path, *, title: str = "", unit: str = "step") -> None:
+def save_picture(series: Mapping[str, Course], path: Path, *, title: str = "", unit: str = "step") -> None:
     """Write the picture in the format that the path's extension names."""
     check_output(path)
-    if not 1 <= len(series) <= MAX_DOMAINS:
-        raise InputError(path, f"a picture takes 1 to {MAX_DOMAINS} domains, not {len(series)}")
+    if not 1 <= len(series) <= MAX_DRAWN:
+        raise InputError(path, f"a picture takes 1 to {MAX_DRAWN} domains, not {len(series)}")
     with matplotlib.rc_context(_STYLE):
         draw(series, title=title, unit=unit).savefig(path, dpi=110)
 
 
-def draw(series: Mapping[str, Series], *, title: str = "", unit: str = "step") -> Figure:
+def draw(series: Mapping[str, Course], *, title: str = "", unit: str = "step") -> Figure:
     """Lay out three panels for each group of up to eight domains."""
     names = list(series)
     rows = math.ceil(len(names) / len(_COLOURS))
@@ -97,7 +97,7 @@ def draw(series: Mapping[str, Series], *, title: str = "", unit: str = "step") -
     return figure
 
 
-def _draw_group(group: Mapping[str, Series], losses: Axes, distances: Axes, proportions: Axes) -> None:
+def _draw_group(group: Mapping[str, Course], losses: Axes, distances: Axes, proportions: Axes) -> None:
     courses = dict(zip(_COLOURS, group.values(), strict=False))
     for colour, one in courses.items():
         _curve(losses, one.loss, colour)
@@ -145,7 +145,7 @@ def _curve(panel: Axes, points: Mapping[int, float | None], colour: str, *, stai
     panel.plot(steps, values, color=colour, linewidth=1.4, drawstyle=style, marker=".", markersize=5, markevery=dots)
 
 
-def _mark_gaps(panel: Axes, courses: Mapping[str, Series]) -> None:
+def _mark_gaps(panel: Axes, courses: Mapping[str, Course]) -> None:
     """Mark gaps in a strip below the scale, where they cannot be read as values, with a lane for each colour."""
     gaps = {
         colour: {step: value for step, value in one.loss.items() if value is None or not math.isfinite(value)}

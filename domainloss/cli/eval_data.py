@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from domainloss._checks import MAX_DOMAINS
 from domainloss._extras import require
 from domainloss.cli.corpus import chosen, domain_names, find_domains, loose_files
 from domainloss.cli.errors import InputError, blaming
@@ -16,8 +17,6 @@ from domainloss.cli.json_files import labelled_texts
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_MAX_DOMAINS = 10_000  # the metric's limit, which cannot be imported without waiting for torch
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ def _one_file(path: Path, only: Sequence[str] | None, domain_key: str) -> Corpus
     sizes: dict[str, int] = {}
     for name, text in labelled_texts(path, domain_key):
         sizes[name] = sizes.get(name, 0) + len(text.encode())
-        if len(sizes) > _MAX_DOMAINS:
-            raise InputError(path, f'has over {_MAX_DOMAINS:,} values of "{domain_key}", which is the limit of domains')
+        if len(sizes) > MAX_DOMAINS:
+            raise InputError(path, f'has over {MAX_DOMAINS:,} values of "{domain_key}", which is the limit of domains')
     wanted = {name: sizes[name] for name in chosen(path, sorted(sizes), only)}
     if not any(wanted.values()):
         raise InputError(path, "holds no text")

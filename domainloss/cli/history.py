@@ -12,7 +12,7 @@ from pathlib import Path
 from domainloss._checks import listed
 from domainloss._warnings import warn
 from domainloss.cli.corpus import chosen
-from domainloss.cli.drawing import MAX_DOMAINS, Series
+from domainloss.cli.drawing import MAX_DRAWN, Course
 from domainloss.cli.errors import InputError
 from domainloss.cli.logs import Record, read_log
 
@@ -25,7 +25,7 @@ _NOT_DOMAINS = ("train", "eval", "val", "test", "aux", "total", "target")
 
 @dataclass(frozen=True)
 class History:
-    series: dict[str, Series]
+    series: dict[str, Course]
     caption: str
     unit: str
 
@@ -137,8 +137,8 @@ def read_history(
     log = _Collected(only)
     for record in read_log(path):
         log.add(record)
-        if only is None and len(log.names) > MAX_DOMAINS:
-            raise InputError(path, f"has over {MAX_DOMAINS} domains, more than a picture takes; choose with --domains")
+        if only is None and len(log.names) > MAX_DRAWN:
+            raise InputError(path, f"has over {MAX_DRAWN} domains, more than a picture takes; choose with --domains")
     if not log.names:
         keys = "metrics/eval/{domain}_LanguageCrossEntropy, metrics/train/{domain}_weight or eval_{domain}_loss"
         raise InputError(path, f"has no values per domain, under keys such as {keys}")
@@ -165,7 +165,7 @@ def _name_targets(log: _Collected) -> dict[str, float]:
     return {}
 
 
-def _series(log: _Collected, losses: _Table, name: str, target: float | None) -> Series:
+def _series(log: _Collected, losses: _Table, name: str, target: float | None) -> Course:
     shares = {step: share for step, share in log.proportions.course(name).items() if share is not None}
     steps = list(shares)
     held, limited = log.marks["held"].get(name), log.marks["limited"].get(name, set())
@@ -177,4 +177,4 @@ def _series(log: _Collected, losses: _Table, name: str, target: float | None) ->
     for step in held | limited:
         if place := bisect.bisect_right(steps, step):
             shares[step] = shares[steps[place - 1]]
-    return Series(losses.course(name), shares, target, held, limited)
+    return Course(losses.course(name), shares, target, held, limited)

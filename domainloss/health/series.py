@@ -10,8 +10,6 @@ from domainloss.health.losses import Level, NonFinite, Run, Zero
 from domainloss.health.step import Step
 from domainloss.health.updates import Gradients, Skips
 
-__all__ = ["Series", "Step", "check_steps"]
-
 
 class Series:
     def __init__(self, run: Run) -> None:

@@ -5,9 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from domainloss._checks import as_finite, check_same_names, listed
-
-MAX_DOMAINS = 10_000
+from domainloss._checks import MAX_DOMAINS, as_finite, check_same_names, listed
 
 
 class Domains:

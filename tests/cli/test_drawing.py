@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from domainloss.cli.drawing import MAX_DOMAINS, Series, check_output, draw, save_picture
+from domainloss.cli.drawing import MAX_DRAWN, Course, check_output, draw, save_picture
 from domainloss.cli.errors import InputError
 
-COURSE = Series(
+COURSE = Course(
     loss={10: 3.0, 20: None, 30: 2.5, 40: math.nan, 50: 2.25},
     proportion={0: 0.02, 10: 0.03, 20: 0.03, 30: 0.04},
     target=2.0,
@@ -39,16 +39,16 @@ def test_the_guards_marks_sit_on_the_proportion():
 
 def test_a_lone_value_in_a_long_run_stays_visible():
     loss = dict.fromkeys(range(500)) | {7: 2.0, 100: 2.0, 101: 2.0}
-    assert draw({"wiki": Series(loss=loss)}).axes[0].lines[0].get_markevery() == [7]
+    assert draw({"wiki": Course(loss=loss)}).axes[0].lines[0].get_markevery() == [7]
 
 
 def test_what_was_not_recorded_is_said_so():
-    panels = draw({"wiki": Series(loss={1: 2.0})}).axes
+    panels = draw({"wiki": Course(loss={1: 2.0})}).axes
     assert [[text.get_text() for text in panel.texts] for panel in panels] == [[], ["not recorded"], ["not recorded"]]
 
 
 def test_a_zero_proportion_stays_in_view():
-    proportions = draw({"a": Series(proportion={0: 0.99, 1: 1.0}), "b": Series(proportion={0: 0.01, 1: 0.0})}).axes[2]
+    proportions = draw({"a": Course(proportion={0: 0.99, 1: 1.0}), "b": Course(proportion={0: 0.01, 1: 0.0})}).axes[2]
     assert proportions.get_ylim()[0] <= 0
 
 
@@ -74,8 +74,8 @@ def test_each_name_is_in_view_beside_lines_of_distinct_colours(count):
 
 
 def test_too_many_domains_are_refused(tmp_path):
-    with pytest.raises(InputError, match=f"1 to {MAX_DOMAINS} domains"):
-        save_picture({str(i): COURSE for i in range(MAX_DOMAINS + 1)}, tmp_path / "a.png")
+    with pytest.raises(InputError, match=f"1 to {MAX_DRAWN} domains"):
+        save_picture({str(i): COURSE for i in range(MAX_DRAWN + 1)}, tmp_path / "a.png")
 
 
 def test_checking_a_path_changes_no_file(tmp_path):
