@@ -238,3 +238,14 @@ def _one_rank_has_data(rank):
 
 def test_each_metric_takes_one_collective_and_a_rank_without_data_hangs_nothing():
     assert run_on_ranks(2, _one_rank_has_data) == [(approx([LN4, 3, LN4, 3]), 2, True)] * 2
+
+
+@pytest.mark.parametrize("guard", [None, Guard(max_ratio=1.01)])
+def test_decisions_are_logged_only_under_a_guard(guard):
+    run = pipeline(callback=[DynamicLoadingCallback(TARGET, PROPORTION, DOMAINS, guard=guard)])
+    run.fit()
+    logs = {key: values for key, values in logged(run).items() if key.startswith("mixing/")}
+    if guard is None:
+        assert logs == {}
+    else:
+        assert logs["mixing/rare_held"] == logs["mixing/code_limited"] == {3: 1, 6: 1}
