@@ -15,6 +15,8 @@ def check_stored(state: object, what: str, *keys: str, version: int = 1) -> None
         raise TypeError(f"Expected {what} to be a mapping, but got {type(state).__name__}.")
     if VERSION_KEY not in state:
         raise ValueError(f"This is not {what} from domainloss: it has no {VERSION_KEY!r}, only {listed(state)}.")
+    if isinstance(state[VERSION_KEY], str):
+        raise ValueError(f"Cannot read {what}: its {VERSION_KEY} is the text {state[VERSION_KEY]!r}, not a number.")
     if state[VERSION_KEY] != version:
         raise ValueError(
             f"Cannot read {what} with {VERSION_KEY} {state[VERSION_KEY]!r}: this release reads version {version}. "

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import tempfile
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from domainloss._checks import MAX_DOMAINS
+from domainloss._checks import MAX_DOMAINS, listed
 from domainloss._extras import require
+from domainloss._warnings import warn
 from domainloss.cli.corpus import chosen, domain_names, find_domains, loose_files
 from domainloss.cli.errors import InputError, blaming
 from domainloss.cli.json_files import labelled_texts
@@ -61,6 +63,11 @@ def _one_file(path: Path, only: Sequence[str] | None, domain_key: str) -> Corpus
     wanted = {name: sizes[name] for name in chosen(path, sorted(sizes), only)}
     if not any(wanted.values()):
         raise InputError(path, "holds no text")
+    spellings: dict[str, list[str]] = {}
+    for name in sizes:
+        spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), []).append(name)
+    if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
+        warn(f"{path} has domains with nearly the same name, which are scored apart: {listed(alike)}.")
 
     def documents() -> Iterator[Document]:
         return (_text(name, text) for name, text in labelled_texts(path, domain_key) if text and name in wanted)

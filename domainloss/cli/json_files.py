@@ -1,6 +1,7 @@
 """Documents from JSON Lines, and whole JSON files."""
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -47,8 +48,8 @@ def labelled_texts(path: Path, domain_key: str) -> Iterator[tuple[str, str]]:
             name = str(value) if type(value) is int else _string(value, domain_key)
             if not name.strip() or len(name) > _MAX_NAME:
                 raise ValueError(f'"{domain_key}" has to be a name, of 1 to {_MAX_NAME:,} characters')
-        # Spaces around a name cannot be seen in a table, and would split a domain in two.
-        yield name.strip(), text
+        # Spaces around a name and the two spellings of an accent cannot be seen, and would split a domain in two.
+        yield unicodedata.normalize("NFC", name.strip()), text
 
 
 def _records(path: Path) -> Iterator[tuple[int, _Pairs]]:

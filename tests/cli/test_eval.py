@@ -92,6 +92,15 @@ def test_one_untidy_file_with_a_nested_domain_field_gives_the_same(model, tmp_pa
     assert "line 1: no \"domain\" fields among ['text', 'meta']" in refused(model.folder, path)
 
 
+def test_names_that_look_the_same_are_one_domain_and_those_that_nearly_do_get_a_warning(model, tmp_path):
+    names = ["caf\u00e9", "cafe\u0301 ", "web", "WEB"]
+    (path := tmp_path / "all.jsonl").write_text("\n".join(json.dumps({"text": "abc", "domain": n}) for n in names))
+    done = domainloss("eval", model.folder, path, "--json")
+    report = Report.from_dict(json.loads(done.out))
+    assert {name: report[name].sequences for name in report} == {"WEB": 1, "caf\u00e9": 2, "web": 1}
+    assert "scored apart: ['web', 'WEB']" in done.err
+
+
 def test_the_table_keeps_names_as_text_and_stray_files_are_mentioned(model, corpus):
     (corpus / ".DS_Store").write_bytes(b"\0")
     (corpus / "wiki.jsonl").write_text('{"text": "a"}')

@@ -50,6 +50,7 @@ def test_json_is_strict_and_keeps_what_addition_needs():
     ("damage", "message"),
     [
         (lambda d: d.update(format_version=2), "Upgrade"),
+        (lambda d: d.update(format_version="1"), "not a number"),
         (lambda d: d.pop("format_version"), "not a report"),
         (lambda d: d["domains"]["wiki"].pop("sums"), "'wiki'"),
         (lambda d: d["domains"]["wiki"]["sums"].update(tokens=-1), "a count"),
