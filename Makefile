@@ -3,10 +3,16 @@ PYTHON ?= python3
 STACK ?= current
 ENV := .venv/$(STACK)
 UV := .tools/bin/uv
+# The versions that each stack's torch is built for. Given another, uv finds or downloads Python 3.11.
+PYTHONS_current := 3.10 3.11 3.12 3.13
+PYTHONS_shearing := 3.10 3.11
+PYTHONS_newest := 3.11 3.12 3.13 3.14
+VERSION = $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+ENV_PYTHON = $(if $(filter $(VERSION),$(PYTHONS_$(STACK))),$(PYTHON),3.11)
 # Without cached bytecode, each of the many test processes spends most of its time importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench bench-gpu check wheel env clean
+.PHONY: demo test bench bench-gpu check pins wheel env clean
 
 demo: env
 	$(ENV)/bin/domainloss demo $(ARGS)
@@ -27,8 +33,14 @@ check: env
 	$(ENV)/bin/ruff format --check .
 	$(ENV)/bin/mypy
 
+pins: $(UV)
+	for version in $(PYTHONS_$(STACK)); do \
+	  $(UV) pip compile --quiet --python-version $$version requirements/$(STACK).txt pyproject.toml \
+	    --extra cpu --extra cli --extra test >/dev/null || exit; \
+	done
+
 wheel: $(UV)
-	PYTHON=$(PYTHON) .ci/wheel
+	PYTHON=$(ENV_PYTHON) .ci/wheel
 
 env: $(ENV)/.installed
 
@@ -37,7 +49,7 @@ $(UV):
 	.tools/bin/python -m pip install --quiet uv
 
 $(ENV)/.installed: pyproject.toml requirements/$(STACK).txt | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENV)
+	$(UV) venv --quiet --allow-existing --python $(ENV_PYTHON) $(ENV)
 	$(UV) pip install --python $(ENV) -r requirements/$(STACK).txt -e ".[cpu,cli,test]"
 	touch $@
 
