@@ -132,6 +132,7 @@ class Level:
         self._run = run
         self._huge, self._largest = Tally(), 0.0
         self._first: float | None = None
+        self._rate: float | None = None
         self._stuck: Finding | None = None
         self._near_uniform: deque[float] = deque(maxlen=_FLAT[-1][0])
         self._vocab_known, self._uniform = run.vocab_size is not None, run.uniform_loss
@@ -142,6 +143,8 @@ class Level:
         self._huge.add(step.loss > 2 * self._uniform, step)
         self._largest = max(self._largest, step.loss)
         self._first = self._first or step.loss
+        warming_up = step.learning_rate is not None and self._rate is not None and step.learning_rate > self._rate
+        self._rate = step.learning_rate
         # 0.04 leaves room for a loss that was rounded to bfloat16.
         near = abs(step.loss - self._uniform) <= 0.04 if self._vocab_known else 9 < step.loss <= self._uniform + 0.1
         if not near:
@@ -149,10 +152,11 @@ class Level:
             self._stuck = None  # a run that leaves ln V was only slow to start
         elif self._stuck is None:
             self._near_uniform.append(step.loss)
-            self._stuck = self._check_flat(step)
+            self._stuck = self._check_flat(step, warming_up)
 
-    def _check_flat(self, step: Step) -> Finding | None:
-        for points, greatest_range in _FLAT if self._vocab_known else _FLAT[:2]:
+    def _check_flat(self, step: Step, warming_up: bool) -> Finding | None:
+        # Early in a warm-up, a healthy model learns next to nothing.
+        for points, greatest_range in _FLAT[:1] if warming_up else _FLAT if self._vocab_known else _FLAT[:2]:
             last = list(self._near_uniform)[-points:]
             if len(last) == points and max(last) - min(last) <= greatest_range:
                 loss, vocab_size = sum(last) / points, self._run.vocab_size

@@ -55,7 +55,7 @@ class Skips:
         self._peak_scale = 0.0
 
     def add(self, step: Step) -> None:
-        if step.learning_rate is not None:
+        if step.learning_rate is not None and step.skipped is None:  # a sign of skips, where those are unknown
             self._at_zero_rate.add(step.learning_rate == 0, step)
         if step.skipped is not None:
             self._skipped.add(step.skipped, step)

@@ -46,7 +46,8 @@ class Watch:
     def start(self, model: nn.Module, optimizer: Any, vocab_size: int | None, shift_labels: bool | None) -> None:
         """``shift_labels`` is whether the model shifts the labels that it is given, or ``None`` if that is unknown."""
         self._model, self._shift_labels, self.vocab_size = model, bool(shift_labels), vocab_size
-        self._untrained = _untrained_rows(model)
+        self._optimizer, self._untrained = optimizer, _untrained_rows(model)
+        self.findings = []
         self._series: Series | None = None
         self._said: set[str] = set()
         self._batches = self._rows_before_a_label = 0
@@ -121,6 +122,7 @@ class Watch:
             loss=sum(rank.loss for rank in ranks) / len(ranks),
             tokens=sum(counts) if len(counts) == len(ranks) else None,
             grad_norm=sum(norms) / len(norms) if norms else None,
+            learning_rate=_learning_rate(self._optimizer),
             domain_tokens=sum((Counter(rank.domain_tokens) for rank in ranks), Counter()),
         )
         self._series = self._series or Series(Run(vocab_size=self.vocab_size))
@@ -129,6 +131,8 @@ class Watch:
         findings += self._check_start_has_labels(step, sum(rank.rows for rank in ranks))
         domains = list(dict.fromkeys(name for rank in ranks for name in rank.broken_domains))
         for finding in self._series.findings():
+            if finding.code in ("huge_loss", "uniform_predictions") and not (self.vocab_size or step.tokens):
+                continue  # these compare with ln V, which means nothing for a regression
             if finding.code == "non_finite_loss" and finding.step == step.step and domains:
                 finding = _with_domains(finding, domains, len(step.domain_tokens or ()))
             findings.append(finding)
@@ -185,6 +189,11 @@ def _with_domains(finding: Finding, domains: list[str], present: int) -> Finding
     message = f"{finding.message} In that step, {len(domains)} of {present} domains are affected: {domains[:10]}."
     evidence = {**finding.evidence, "domains": domains}
     return replace(finding, message=message, evidence=evidence, domain=domains[0] if len(domains) == 1 else None)
+
+
+def _learning_rate(optimizer: Any) -> float | None:
+    rates = [group.get("lr") for group in getattr(optimizer, "param_groups", ())]
+    return max((float(rate) for rate in rates if rate is not None), default=None)
 
 
 def _untrained_rows(model: nn.Module) -> dict[int, float]:

@@ -8,7 +8,14 @@ import torch
 
 pytest.importorskip("transformers", minversion="4.57")
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    TrainerCallback,
+    default_data_collator,
+)
 
 from domainloss import DomainLossWarning
 from domainloss.adapters.transformers import HealthCallback, UnhealthyRunError, track_domains
@@ -121,6 +128,34 @@ def test_the_odd_empty_batch_is_no_reason_to_stop(tmp_path):
     given = {"train_dataset": rows, "callbacks": [health := HealthCallback("raise")]}
     trainer(tmp_path, given=given, per_device_train_batch_size=1, max_steps=16).train()
     assert [(finding.code, finding.severity) for finding in health.findings] == [("no_supervised_tokens", "warning")]
+
+
+def test_each_run_has_findings_of_its_own(tmp_path):
+    health, healthy = HealthCallback("stop"), trainer(tmp_path, save_strategy="steps", save_steps=4)
+    healthy.add_callback(health)
+    for _ in range(2):
+        (broken := nan_after_one_step(tmp_path)).add_callback(health)
+        with pytest.warns(DomainLossWarning, match="non_finite_weights"):
+            broken.train()
+        healthy.train()
+        assert (health.findings, diagnosed(tmp_path)) == ([], {})
+
+
+def test_a_regression_is_not_compared_with_a_uniform_guess(tmp_path):
+    model = LlamaForSequenceClassification(llama(num_labels=1, pad_token_id=30).config)
+    rows = [{"input_ids": [1, 2], "labels": 50.0}] * 8
+    given = {"train_dataset": rows, "data_collator": default_data_collator, "callbacks": [health := HealthCallback()]}
+    assert trainer(tmp_path, model, given=given).train().training_loss > 1000
+    assert health.findings == []
+
+
+@pytest.mark.parametrize(("warm_up", "codes"), [(1000, []), (0, ["uniform_predictions"])])
+def test_a_loss_near_ln_v_is_no_finding_while_the_rate_still_rises(tmp_path, warm_up, codes):
+    options = {"max_steps": 60, "learning_rate": 1e-7, "per_device_train_batch_size": 16, "warmup_steps": warm_up}
+    rows = [row | {"labels": [-100, *row["labels"][1:]]} for row in samples(web=200, code=200)]
+    given = {"train_dataset": rows, "callbacks": [health := HealthCallback()]}
+    trainer(tmp_path, llama(initializer_range=0.008), given=given, **options).train()
+    assert [finding.code for finding in health.findings] == codes
 
 
 def _nan_on_one_rank(rank, folder, on_fatal):

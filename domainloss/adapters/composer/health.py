@@ -34,7 +34,7 @@ class HealthCallback(DomainCallback):
 
     @property
     def findings(self) -> list[Finding]:
-        """Each code once, in the order found. The same on every rank."""
+        """Of the latest run: each code once, in the order found. The same on every rank."""
         return self._watch.findings
 
     def fit_start(self, state: State, logger: Logger) -> None:

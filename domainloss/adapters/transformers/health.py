@@ -1,6 +1,7 @@
 """Health checks in a ``Trainer`` run."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -29,28 +30,24 @@ class HealthCallback(TrainerCallback):
     def __init__(self, on_fatal: str = "warn") -> None:
         self._watch = Watch(on_fatal)
         self._trainer: Any = None
+        self._wrapped: weakref.WeakSet[Trainer] = weakref.WeakSet()
         self._step_is_open = False
 
     @property
     def findings(self) -> list[Finding]:
-        """Each code once, in the order found. The same on every rank."""
+        """Of the latest run: each code once, in the order found. The same on every rank."""
         return self._watch.findings
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        trainer = _calling_trainer(self)
-        if trainer is not self._trainer:
-            self._trainer = trainer
+        trainer = self._trainer = _calling_trainer(self)
+        if trainer not in self._wrapped:
+            self._wrapped.add(trainer)
             wrap(trainer, "training_step", self._on_training_step)
             # The one place that is given each step's grad norm. It also comes before the checkpoint is saved.
             wrap(trainer, "_maybe_log_save_evaluate", self._after_step)
-        model = trainer.model
-        # With a loss of the user's own, the model's class says nothing about shifting.
-        own_loss = trainer.compute_loss_func is not None or not type(trainer).compute_loss.__module__.startswith(
-            ("transformers.", "trl.")
-        )
-        self._watch.start(model, trainer.optimizer, vocab_size(model), None if own_loss else shifts_labels(model))
+        self._watch.start(trainer.model, trainer.optimizer, vocab_size(trainer.model), shifts_labels(trainer))
         self._step_is_open = False
 
     def on_train_end(

@@ -1,7 +1,7 @@
 """Per-domain losses in a ``Trainer``'s logs."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from transformers import Trainer
 
 from domainloss._checks import listed
 from domainloss._warnings import Backoff
-from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator
-from domainloss.adapters.transformers.models import shifts_labels
+from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator, without_ids
+from domainloss.adapters.transformers.models import has_own_loss, shifts_labels
 from domainloss.adapters.transformers.patching import wrap
-from domainloss.adapters.transformers.scoring import Scorer, infer_shift, targets_of
+from domainloss.adapters.transformers.scoring import Pass, Scorer, main_pass
+from domainloss.adapters.transformers.set_up import check_set_up
 from domainloss.metrics import DomainCrossEntropy, Report
 from domainloss.metrics.domains import Domains
 from domainloss.metrics.report import warn_non_finite
@@ -33,15 +34,14 @@ def track_domains(
         trainer: Changed in place. Call this after replacing its ``data_collator``, if you do.
         domains: The names. Ids in the column index this list.
         domain_key: The column that holds each sample's domain, as a name or an id.
-        shift_labels: Whether position t predicts ``labels[t + 1]``. Needed only where the model's class does not tell.
+        shift_labels: Whether position t predicts ``labels[t + 1]``. Needed only if an error asks for it.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"Expected `trainer` to be a transformers Trainer, but got {type(trainer).__name__}.")
     if hasattr(trainer, ATTRIBUTE):
         raise ValueError("track_domains has already been called on this trainer.")
     names = Domains(domains)
-    _check_names(trainer, names)
-    _check_set_up(trainer, names, domain_key)
+    check_set_up(trainer, names, domain_key)
     tracker = DomainTracker(trainer, names, domain_key, shift_labels)
     setattr(trainer, ATTRIBUTE, tracker)
     return tracker
@@ -56,26 +56,31 @@ class DomainTracker:
 
     def __init__(self, trainer: Any, domains: Domains, domain_key: str, shift_labels: bool | None) -> None:
         self.reports: dict[str, Report] = {}
-        self._trainer, self._domains, self._key, self._shifts = trainer, domains, domain_key, shift_labels
+        self._trainer, self._domains, self._key = trainer, domains, domain_key
         self._train, self._eval = DomainCrossEntropy(domains.names), DomainCrossEntropy(domains.names)
         self._sums_at_last_step: Tensor | None = None
-        self._scorer, self._backoff = Scorer(), Backoff()
+        self._scorer = Scorer(shifts_labels(trainer) if shift_labels is None else shift_labels)
+        self._backoff = Backoff()
         self._batch: tuple[DomainCrossEntropy, Tensor, Tensor | None] | None = None
         self._eval_loader: Any = None
         self._predicting = False
 
         collator = trainer.data_collator
-        # Where columns are not removed, a user's own collator may read this one. The stock ones cannot batch a name.
-        library = getattr(collator, "__module__", "").partition(".")[0] in ("transformers", "trl")
-        pass_column = not trainer.args.remove_unused_columns and not library
-        trainer.data_collator = DomainCollator(collator, domains, domain_key, pass_column)
         trainer._set_signature_columns_if_needed()
+        # The column goes on to any code that may read it. The stock collators can batch an id, but not a name.
+        for_model = domain_key in trainer._signature_columns
+        kept = for_model or not trainer.args.remove_unused_columns
+        stock = getattr(collator, "__module__", "").partition(".")[0] in ("transformers", "trl")
+        passed = kept and not stock, kept and (not stock or for_model or has_own_loss(trainer))
+        trainer.data_collator = DomainCollator(collator, domains, domain_key, passed)
         trainer._signature_columns = [*trainer._signature_columns, domain_key]
         vars(trainer).pop("_eval_dataloaders", None)  # kept with persistent workers, and with the old collator
-        for name in ("train", "training_step", "prediction_step", "compute_loss", "evaluation_loop", "log"):
+        for name in ("training_step", "prediction_step", "compute_loss", "evaluation_loop", "log"):
             wrap(trainer, name, getattr(self, f"_on_{name}"))
+        # Not `train`, within which `auto_find_batch_size` starts the run again.
+        wrap(trainer.callback_handler, "on_train_begin", self._on_train_begin)
 
-    def _on_train(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def _on_train_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._reset_window()
         return original(*args, **kwargs)
 
@@ -85,12 +90,12 @@ class DomainTracker:
 
     def _on_prediction_step(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._eval_loader is None or (self._predicting and not (IDS_KEY in inputs and "labels" in inputs)):
-            return original(model, _without_ids(inputs), *args, **kwargs)
+            return original(model, without_ids(inputs), *args, **kwargs)
         with self._scoring(self._eval, inputs, self._real_samples(inputs)) as rest:
             return original(model, rest, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _scoring(self, metric: DomainCrossEntropy, inputs: Any, real: Tensor | None) -> Iterator[dict[str, Any]]:
+    def _scoring(self, metric: DomainCrossEntropy, inputs: Any, real: Tensor | None) -> Iterator[Any]:
         if IDS_KEY not in inputs:
             raise ValueError(
                 f"track_domains found no domains in a batch. Every sample needs the column {self._key!r}, and the "
@@ -100,11 +105,11 @@ class DomainTracker:
             raise ValueError(f"track_domains needs 'labels' with one per token, but the batch has {listed(inputs)}.")
         self._batch = metric, inputs[IDS_KEY], real
         try:
-            yield _without_ids(inputs)
+            yield without_ids(inputs)
             if self._batch is not None:
                 raise RuntimeError(
                     "track_domains got neither logits nor per-token values for every position of a batch. It needs "
-                    "`compute_loss` to call the model once on the whole batch. Turn off a fused head that returns no "
+                    "`compute_loss` to call the model on the whole batch. Turn off a fused head that returns no "
                     "logits (Liger: `use_liger_kernel=False`); prompt tuning and generation are not supported."
                 )
         finally:
@@ -112,21 +117,25 @@ class DomainTracker:
 
     def _on_compute_loss(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._batch is None:
-            return original(model, _without_ids(inputs), *args, **kwargs)
+            return original(model, without_ids(inputs), *args, **kwargs)
         metric, ids, real = self._batch
         batch = dict(inputs)  # the Trainer may take the labels out
+        passes: list[Pass] = []
 
         def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
             seen, expected = given.get("input_ids", next(iter(positional), None)), batch.get("input_ids")
-            if self._batch is None or not _same(seen, expected):
-                return
-            if self._shifts is None:
-                self._shifts = infer_shift(batch, shifts_labels(model), own_loss="labels" not in given)
-            if self._scorer.score(metric, outputs, targets_of(batch, ids, real, self._shifts)):
-                self._batch = None
+            # A subclass may have masked more labels since.
+            latest = {key: value for key, value in [*inputs.items(), *given.items()] if isinstance(value, Tensor)}
+            if _same(seen, expected) and (found := self._scorer.score(batch | latest, outputs, ids, real)):
+                passes.append(found)
 
         with model.register_forward_hook(on_forward, with_kwargs=True):
-            return original(model, inputs, *args, **kwargs)
+            returned = original(model, inputs, *args, **kwargs)
+        if passes:
+            main = main_pass(passes, returned)
+            metric.update_losses(main.losses, main.labels, main.domain_ids)
+            self._batch = None
+        return returned
 
     def _real_samples(self, inputs: Any) -> Tensor | None:
         """Accelerate fills the last batch with repeats, which ``gather_for_metrics`` would cut off the same way."""
@@ -152,14 +161,15 @@ class DomainTracker:
     def _on_evaluation_loop(
         self, original: Method, dataloader: Any, description: str, *args: Any, **kwargs: Any
     ) -> Any:
-        self._eval.reset()
-        self._eval_loader, self._predicting = dataloader, description == "Prediction"
+        outer = self._eval, self._eval_loader, self._predicting  # `compute_metrics` may run a loop of its own
+        metric = DomainCrossEntropy(self._domains.names)
+        self._eval, self._eval_loader, self._predicting = metric, dataloader, description == "Prediction"
         try:
             output = original(dataloader, description, *args, **kwargs)
         finally:
-            self._eval_loader = None
+            self._eval, self._eval_loader, self._predicting = outer
         prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
-        self._add_losses(output.metrics, self._eval, prefix, f"{prefix}_")
+        self._add_losses(output.metrics, metric, prefix, f"{prefix}_")
         return output
 
     def _on_log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
@@ -188,46 +198,8 @@ class DomainTracker:
         return self._train._report(sums if before is None else sums - before.to(sums.device), check=False)
 
 
-def _without_ids(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in inputs.items() if key not in (IDS_KEY, SAMPLES_KEY)}
-
-
 def _same(seen: Any, expected: Any) -> bool:
     """Whether a forward pass is over the batch, and not over something else that a custom loss made."""
     if seen is expected or not isinstance(seen, Tensor) or not isinstance(expected, Tensor):
         return True
     return torch.equal(seen, expected.to(seen.device))
-
-
-def _check_names(trainer: Trainer, domains: Domains) -> None:
-    reserved = {"train", "eval", "test", *["aux"] * bool(getattr(trainer, "aux_loss_enabled", False))}
-    for name in domains.names:
-        if name in reserved or name.startswith(("eval_", "test_")):
-            raise ValueError(f"The key '{name}_loss' would be taken for one of the Trainer's own. Rename {name!r}.")
-
-
-def _check_set_up(trainer: Any, domains: Domains, domain_key: str) -> None:
-    layout = getattr(trainer.accelerator, "parallelism_config", None)
-    if any(getattr(layout, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
-        raise ValueError(
-            "track_domains needs each rank to have whole samples of its own: no tensor or context parallelism."
-        )
-    evals = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-    for dataset in [trainer.train_dataset, *evals]:
-        columns = getattr(dataset, "column_names", None)
-        if columns is not None and domain_key not in columns:
-            packed = " Packing drops it, and mixes domains in a row: set `packing=False`, and `padding_free=True`."
-            raise ValueError(
-                f"track_domains needs the column {domain_key!r}, but a dataset has only {listed(columns)}."
-                + (
-                    packed
-                    if getattr(trainer.args, "packing", False)
-                    else " Keep it when tokenizing, or set `domain_key`."
-                )
-            )
-        features = getattr(dataset, "features", None)
-        labelled = getattr(features.get(domain_key), "names", None) if isinstance(features, Mapping) else None
-        if labelled is not None and tuple(labelled) != domains.names[: len(labelled)]:
-            raise ValueError(
-                f"The column {domain_key!r} numbers its domains as {listed(labelled)}. Pass that as `domains`."
-            )
