@@ -21,7 +21,7 @@ import torch
 from domainloss import DomainCrossEntropy, DomainLossWarning, EvalLoader, ExcessLoss, Mixer, MixtureLoader
 from domainloss.cli.corpus import find_domains
 from domainloss.cli.demo_model import ByteTransformer
-from domainloss.cli.demo_text import SEQUENCE_BYTES, ByteSequences, first_bytes
+from domainloss.cli.demo_text import SEQUENCE_BYTES, ByteSequences, byte_rows, first_bytes
 from domainloss.cli.errors import InputError
 
 START = {
@@ -68,7 +68,7 @@ def read_corpus(root: Path) -> Corpus:
         if len(text) <= SEQUENCE_BYTES:
             cause = f"has too little text; expected documents of over {SEQUENCE_BYTES} bytes, and two or more in eval"
             raise InputError(folders[part][name].path, cause)
-        rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SEQUENCE_BYTES + 1, SEQUENCE_BYTES)
+        rows = byte_rows(text)
         count = min(most, len(rows))
         return ByteSequences(rows[torch.arange(count) * len(rows) // count])
 

@@ -44,9 +44,14 @@ def first_bytes(documents: Iterable[str]) -> bytes:
     return bytes(text[:MAX_DOMAIN_BYTES])
 
 
+def byte_rows(text: bytes) -> torch.Tensor:
+    """They overlap by one byte, so that each but the first is a label once."""
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SEQUENCE_BYTES + 1, SEQUENCE_BYTES)
+
+
 def split(text: bytes, *, eval_sequences: int) -> Split:
     """Hold out evenly spaced sequences, a tenth of them at most."""
-    rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SEQUENCE_BYTES + 1, SEQUENCE_BYTES)
+    rows = byte_rows(text)
     count = min(eval_sequences, len(rows) // 10)
     held_out = torch.zeros(len(rows), dtype=torch.bool)
     held_out[torch.arange(count) * len(rows) // count] = True

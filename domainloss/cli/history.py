@@ -50,10 +50,6 @@ class _Table:
         self._steps: dict[int, int] = {}
         self._cells: dict[str, dict[int, tuple[int, float | None]]] = defaultdict(dict)
 
-    @property
-    def domains(self) -> list[str]:
-        return list(self._cells)
-
     def add(self, domain: str, step: int, value: float | None) -> None:
         span, cells = step // self.width, self._cells[domain]
         self._steps[span] = max(step, self._steps.get(span, step))

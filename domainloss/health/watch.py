@@ -49,7 +49,6 @@ class Watch:
         self._optimizer, self._untrained = optimizer, _untrained_rows(model)
         self.findings = []
         self._series: Series | None = None
-        self._said: set[str] = set()
         self._batches = self._rows_before_a_label = 0
         self._bad_steps = 0
         self._pending: list[Finding] = []
@@ -80,7 +79,7 @@ class Watch:
                 findings = check_batch(
                     input_ids, labels, vocab_size=self.vocab_size, shift_labels=shifts, ignore_index=self._ignore_index
                 )
-            if self._untrained and isinstance(input_ids, Tensor) and "untrained_embedding" not in self._said:
+            if self._untrained and isinstance(input_ids, Tensor) and not self._said("untrained_embedding"):
                 used = used_ids(input_ids, labels, inputs.get("attention_mask"), shifts, self._ignore_index)
                 findings += check_embedding(used, self._untrained)
         for finding in findings:
@@ -136,7 +135,7 @@ class Watch:
             if finding.code == "non_finite_loss" and finding.step == step.step and domains:
                 finding = _with_domains(finding, domains, len(step.domain_tokens or ()))
             findings.append(finding)
-        if (broken(step.loss) or broken(step.grad_norm)) and "non_finite_weights" not in self._said:
+        if (broken(step.loss) or broken(step.grad_norm)) and not self._said("non_finite_weights"):
             findings += self._check_weights_now_and_then(step)
         self._say(findings)
 
@@ -163,13 +162,16 @@ class Watch:
             return []
         return [replace(f, step=step.step) for found in from_all_ranks(check_weights(self._model)) for f in found]
 
+    def _said(self, code: str) -> Finding | None:
+        return next((finding for finding in self.findings if finding.code == code), None)
+
     def _say_from_all_ranks(self, findings: list[Finding]) -> None:
         self._say(finding for found in from_all_ranks(findings) for finding in found)
 
     def _say(self, findings: Iterable[Finding]) -> None:
         fatal = []
         for finding in findings:
-            earlier = next((each for each in self.findings if each.code == finding.code), None)
+            earlier = self._said(finding.code)
             # A code comes again only to be raised from a warning to fatal, and then takes the first one's place.
             if earlier is None or (earlier.severity, finding.severity) == ("warning", "fatal"):
                 if earlier is not None:
@@ -178,7 +180,6 @@ class Watch:
                 self.findings.append(finding)
                 if world().rank == 0:
                     warn(str(finding))
-            self._said.add(finding.code)
             fatal += [finding] * (finding.severity == "fatal")
         if fatal and self.on_fatal == "raise":
             raise UnhealthyRunError([finding for finding in self.findings if finding.severity == "fatal"])

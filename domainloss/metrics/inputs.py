@@ -23,6 +23,11 @@ def as_rows(values: Tensor) -> Tensor:
     return values.reshape(math.prod(values.shape[:-1]), values.shape[-1] if values.ndim else 1)
 
 
+def at_targets(values: Tensor) -> Tensor:
+    """[rows, length] values, moved as shifted labels are. The last repeats, so one value per row stays as it is."""
+    return torch.cat([values[:, 1:], values[:, -1:]], dim=1)
+
+
 def token_domain_ids(domain_ids: DomainIds, labels: Tensor, domains: Domains) -> Tensor:
     """An id for every label, as [rows, length]. Ids per row are expanded without a copy."""
     rows = as_rows(labels)

@@ -14,12 +14,14 @@ from transformers import BatchEncoding, Trainer, default_data_collator
 from domainloss.adapters.transformers import HealthCallback, track_domains
 from tests.adapters.trainer_run import (
     DOMAINS,
+    EVAL,
     domain_part,
     expected_eval,
     expected_train_logs,
     llama,
     pad,
     samples,
+    shifted,
     train_logs,
     trainer,
     watch_losses,
@@ -27,8 +29,7 @@ from tests.adapters.trainer_run import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-EVAL = samples(1, web=4, code=3)
-SHIFTED = [row | {"labels": [*row["input_ids"][1:], -100]} for row in samples(web=2)]
+SHIFTED = shifted(samples(web=2))
 
 
 def unshifted_loss(logits, labels):

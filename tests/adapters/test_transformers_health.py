@@ -19,7 +19,7 @@ from transformers import (
 
 from domainloss import DomainLossWarning
 from domainloss.adapters.transformers import HealthCallback, UnhealthyRunError, track_domains
-from tests.adapters.trainer_run import DOMAINS, llama, pad, samples, trainer
+from tests.adapters.trainer_run import DOMAINS, llama, pad, samples, shifted, trainer
 from tests.cli.run import diagnosed
 from tests.ranks import run_on_ranks
 
@@ -61,8 +61,7 @@ def nan_after_one_step(folder, **options):
 
 
 def shifted_twice(folder, **options):
-    rows = [row | {"labels": [*row["input_ids"][1:], -100]} for row in ROWS]
-    return trainer(folder, given={"train_dataset": rows}, **options)
+    return trainer(folder, given={"train_dataset": shifted(ROWS)}, **options)
 
 
 def collapsing_scale(folder, **options):

@@ -9,6 +9,7 @@ from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, d
 from domainloss.adapters.transformers import HealthCallback, track_domains
 from tests.adapters.trainer_run import (
     DOMAINS,
+    EVAL,
     arguments,
     domain_part,
     expected_eval,
@@ -16,6 +17,7 @@ from tests.adapters.trainer_run import (
     llama,
     pad,
     samples,
+    shifted,
     train_logs,
     trainer,
     watch_losses,
@@ -23,8 +25,6 @@ from tests.adapters.trainer_run import (
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-EVAL = samples(1, web=4, code=3)
 
 
 def with_ids(rows):
@@ -194,7 +194,7 @@ class OwnLoss(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-SHIFTED = [row | {"labels": [*row["input_ids"][1:], -100]} for row in samples(web=20, code=12)]
+SHIFTED = shifted(samples(web=20, code=12))
 
 
 @pytest.mark.parametrize(

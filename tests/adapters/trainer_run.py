@@ -31,6 +31,13 @@ def samples(seed=0, **sizes):
     return rows
 
 
+EVAL = samples(1, web=4, code=3)
+
+
+def shifted(rows):
+    return [row | {"labels": [*row["input_ids"][1:], -100]} for row in rows]
+
+
 def pad(features):
     longest = max(len(feature["input_ids"]) for feature in features)
     return {
@@ -54,7 +61,7 @@ def arguments(folder, kind=TrainingArguments, **options):
 
 
 def trainer(folder, model=None, *, kind=Trainer, given=None, **options):
-    parts = {"train_dataset": samples(web=20, code=12), "eval_dataset": samples(1, web=4, code=3), "data_collator": pad}
+    parts = {"train_dataset": samples(web=20, code=12), "eval_dataset": list(EVAL), "data_collator": pad}
     return kind(model=model or llama(initializer_range=0.3), args=arguments(folder, **options), **parts | (given or {}))
 
 

@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 
 import pytest
 import torch
@@ -8,28 +7,25 @@ from matplotlib.image import imread
 
 pytest.importorskip("composer")
 
-from domainloss.cli import main
 from domainloss.cli.demo_console import DemoConsole
 from domainloss.cli.demo_model import ByteTransformer
 from domainloss.cli.demo_run import Experiment
 from domainloss.cli.demo_text import MAX_DOMAIN_BYTES, SEQUENCE_BYTES, first_bytes, split
+from tests.cli.run import domainloss
 
 TEXTS = {"[red]": "some words " * 200, "_$x^$": "0123456789" * 200, ":smile:": "rare text " * 100}
 
 
 @pytest.fixture
-def demo(tmp_path, monkeypatch, capsys):
+def demo(tmp_path, monkeypatch):
     """Run the command in an empty folder, and return its exit status or message, and its output."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "160")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # or the demo's own setting would outlive the test
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["domainloss", "demo", "--steps", "8", "--evals", "4", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        return err.rstrip() if stop.value.code else 0, out
+        done = domainloss("demo", "--steps", "8", "--evals", "4", *arguments)
+        return done.err.rstrip() if done.status else 0, done.out
 
     return run
 

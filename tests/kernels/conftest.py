@@ -13,6 +13,11 @@ import torch
 from domainloss.kernels import accumulate, token_losses, torch_backend
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @dataclass(frozen=True)
 class Target:
     """A backend on a device. Tensors are made on the CPU, and moved with their strides and offsets intact."""
@@ -49,8 +54,6 @@ class Target:
 )
 def target(request, monkeypatch):
     backend, device = request.param.split("-")
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     if backend == "torch_as_on_a_gpu":
         monkeypatch.setattr(torch_backend, "scored_losses", torch_backend.all_losses)
         monkeypatch.setattr(torch_backend, "_sum_by", torch_backend._sum_by_scan)

@@ -117,8 +117,6 @@ def test_off_the_cpu_the_torch_backend_never_asks_for_a_value():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_compiled_update_gives_the_eager_result(device):
     pytest.importorskip("torch", minversion="2.4")
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     compiled = torch.compile(update, fullgraph=True)
     for shape in [(2, 5, 70), (3, 4, 33)]:
         sums, logits, *rest = make_batch(*shape, device)

@@ -10,7 +10,7 @@ from domainloss.kernels import resolve_backend, token_losses
 from domainloss.kernels.layout import Column
 from tests.kernels.reference import reference_losses, reference_sums
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=["triton", "torch"])

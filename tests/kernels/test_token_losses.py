@@ -178,8 +178,6 @@ def test_offsets_past_2_to_the_31_are_read_rightly(target, strides):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("subclass", [False, True])
 def test_scored_losses_are_the_token_losses(device, subclass):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     logits, labels = torch.randn(2, 3, 40, device=device), torch.tensor([[1, 7, 2], [7, 40, 0]], device=device)
     expected = reference_losses(logits, labels, 7).float()
     if subclass:  # which only the torch backend takes

@@ -11,6 +11,7 @@ from torch import Tensor
 from domainloss.adapters.composer.language import logits_and_labels
 from domainloss.metrics import DomainCrossEntropy, Report
 from domainloss.metrics.base import SumMetric
+from domainloss.metrics.inputs import at_targets
 from domainloss.metrics.overwritten import check_not_overwritten
 
 
@@ -48,7 +49,7 @@ class Microbatch:
         ids = self._per_token
         if ids is None or (length == ids.shape[1] and not self.model_shifts):
             return self.domain_ids
-        return torch.cat([ids[:, 1:], ids[:, -1:]], dim=1)[:, :length]
+        return at_targets(ids)[:, :length]
 
 
 class DomainTokens(SumMetric, nlp.LanguageCrossEntropy):

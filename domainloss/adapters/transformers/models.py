@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -16,8 +15,12 @@ def base_model(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
+def is_stock(code: object) -> bool:
+    return _is_from(code, "transformers", "trl")
+
+
 def has_own_loss(trainer: Trainer) -> bool:
-    return trainer.compute_loss_func is not None or not _is_from(type(trainer).compute_loss, "transformers", "trl")
+    return trainer.compute_loss_func is not None or not is_stock(type(trainer).compute_loss)
 
 
 def shifts_labels(trainer: Any) -> bool | None:
@@ -45,5 +48,5 @@ def vocab_size(model: nn.Module) -> int | None:
     return size
 
 
-def _is_from(function: Callable[..., Any], *packages: str) -> bool:
-    return function.__module__.partition(".")[0] in packages
+def _is_from(code: object, *packages: str) -> bool:
+    return getattr(code, "__module__", "").partition(".")[0] in packages

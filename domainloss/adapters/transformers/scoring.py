@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from domainloss.kernels import token_losses
+from domainloss.metrics.inputs import at_targets
 from domainloss.metrics.overwritten import check_not_overwritten
 
 
@@ -56,7 +57,7 @@ class Scorer:
         if self._shifts:
             given = inputs.get("shift_labels")
             labels = given if given is not None else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
-            ids, keep = _next(ids), None if keep is None else _next(keep)
+            ids, keep = at_targets(ids), None if keep is None else at_targets(keep)
         return labels.clone() if keep is None else labels.masked_fill(~keep.to(labels.device), -100), ids
 
 
@@ -71,10 +72,6 @@ def main_pass(passes: list[Pass], returned: Any) -> Pass:
             "others under `torch.no_grad()`, and have `compute_loss` return the outputs of the main one."
         )
     return found[0]
-
-
-def _next(values: Tensor) -> Tensor:
-    return values if values.shape[1] == 1 else torch.cat([values[:, 1:], values[:, -1:]], dim=1)
 
 
 def _check_labels_are_the_inputs(inputs: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from transformers import Trainer
 from domainloss._checks import listed
 from domainloss._warnings import Backoff
 from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator, without_ids
-from domainloss.adapters.transformers.models import has_own_loss, shifts_labels
+from domainloss.adapters.transformers.models import has_own_loss, is_stock, shifts_labels
 from domainloss.adapters.transformers.patching import wrap
 from domainloss.adapters.transformers.scoring import Pass, Scorer, main_pass
 from domainloss.adapters.transformers.set_up import check_set_up
@@ -47,6 +48,13 @@ def track_domains(
     return tracker
 
 
+@dataclass(frozen=True)
+class _EvalLoop:
+    metric: DomainCrossEntropy
+    loader: Any
+    predicting: bool
+
+
 class DomainTracker:
     """What ``track_domains`` returns.
 
@@ -57,20 +65,19 @@ class DomainTracker:
     def __init__(self, trainer: Any, domains: Domains, domain_key: str, shift_labels: bool | None) -> None:
         self.reports: dict[str, Report] = {}
         self._trainer, self._domains, self._key = trainer, domains, domain_key
-        self._train, self._eval = DomainCrossEntropy(domains.names), DomainCrossEntropy(domains.names)
+        self._train = DomainCrossEntropy(domains.names)
         self._sums_at_last_step: Tensor | None = None
         self._scorer = Scorer(shifts_labels(trainer) if shift_labels is None else shift_labels)
         self._backoff = Backoff()
         self._batch: tuple[DomainCrossEntropy, Tensor, Tensor | None] | None = None
-        self._eval_loader: Any = None
-        self._predicting = False
+        self._loop: _EvalLoop | None = None
 
         collator = trainer.data_collator
         trainer._set_signature_columns_if_needed()
         # The column goes on to any code that may read it. The stock collators can batch an id, but not a name.
         for_model = domain_key in trainer._signature_columns
         kept = for_model or not trainer.args.remove_unused_columns
-        stock = getattr(collator, "__module__", "").partition(".")[0] in ("transformers", "trl")
+        stock = is_stock(collator)
         passed = kept and not stock, kept and (not stock or for_model or has_own_loss(trainer))
         trainer.data_collator = DomainCollator(collator, domains, domain_key, passed)
         trainer._signature_columns = [*trainer._signature_columns, domain_key]
@@ -89,9 +96,10 @@ class DomainTracker:
             return original(model, rest, *args, **kwargs)
 
     def _on_prediction_step(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._eval_loader is None or (self._predicting and not (IDS_KEY in inputs and "labels" in inputs)):
+        loop = self._loop
+        if loop is None or (loop.predicting and not (IDS_KEY in inputs and "labels" in inputs)):
             return original(model, without_ids(inputs), *args, **kwargs)
-        with self._scoring(self._eval, inputs, self._real_samples(inputs)) as rest:
+        with self._scoring(loop.metric, inputs, self._real_samples(inputs, loop.loader)) as rest:
             return original(model, rest, *args, **kwargs)
 
     @contextlib.contextmanager
@@ -137,9 +145,9 @@ class DomainTracker:
             self._batch = None
         return returned
 
-    def _real_samples(self, inputs: Any) -> Tensor | None:
+    def _real_samples(self, inputs: Any, loader: Any) -> Tensor | None:
         """Accelerate fills the last batch with repeats, which ``gather_for_metrics`` would cut off the same way."""
-        accelerator, loader = self._trainer.accelerator, self._eval_loader
+        accelerator = self._trainer.accelerator
         if (
             accelerator.num_processes == 1
             or SAMPLES_KEY not in inputs
@@ -161,13 +169,13 @@ class DomainTracker:
     def _on_evaluation_loop(
         self, original: Method, dataloader: Any, description: str, *args: Any, **kwargs: Any
     ) -> Any:
-        outer = self._eval, self._eval_loader, self._predicting  # `compute_metrics` may run a loop of its own
+        outer = self._loop  # `compute_metrics` may run a loop of its own
         metric = DomainCrossEntropy(self._domains.names)
-        self._eval, self._eval_loader, self._predicting = metric, dataloader, description == "Prediction"
+        self._loop = _EvalLoop(metric, dataloader, description == "Prediction")
         try:
             output = original(dataloader, description, *args, **kwargs)
         finally:
-            self._eval, self._eval_loader, self._predicting = outer
+            self._loop = outer
         prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
         self._add_losses(output.metrics, metric, prefix, f"{prefix}_")
         return output

@@ -50,6 +50,7 @@ def read_table(path: Path, header: Header, lines: Iterable[tuple[int, str]]) -> 
     if per_value and key_column is None and not re.search("loss", path.name, re.IGNORECASE):
         raise InputError(path, "does not say what its values are; if they are losses, rename the column to 'loss'")
     file_key = "eval_loss" if "eval" in path.name.lower() else "loss"
+    metrics = {key: index for key, index in columns.items() if _is_metric(key)}
     numbers, first_run = _Numbers(path, header.delimiter), None
 
     reader = csv.reader((line + "\n" for number, line in lines if number > header.line), delimiter=header.delimiter)
@@ -66,7 +67,7 @@ def read_table(path: Path, header: Header, lines: Iterable[tuple[int, str]]) -> 
             if per_value:
                 texts = {file_key if key_column is None else _key(cells[key_column]): cells[columns["value"]]}
             else:
-                texts = {key: cells[index] for key, index in columns.items() if _is_metric(key)}
+                texts = {key: cells[index] for key, index in metrics.items()}
             step = None if step_column is None else numbers.step(cells[step_column], line)
             values = {key: numbers.value(text, key, line) for key, text in texts.items()}
             yield Record(step, {key: value for key, value in values.items() if value is not None})

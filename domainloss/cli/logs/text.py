@@ -34,7 +34,7 @@ def read_text(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
             line = _COLOUR.sub("", line)
         records = [*dicts.read(line), *composer.read(line), *targets.read(line)]
         if "OVERFLOW!" in line and (match := _OVERFLOW.search(line)):
-            records.append(Record(None, {"loss_scale": float(match[2] or match[1]), "skipped": 1.0}))
+            records.append(Record(None, {"loss_scale": float(match[2] or match[1])}))
         if ("[fatal" in line or "[warning" in line) and (notes := _NOTE.findall(line)):
             records.append(Record(None, notes=tuple(notes)))
         for record in records:

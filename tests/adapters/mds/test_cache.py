@@ -1,5 +1,4 @@
 import itertools
-import json
 import multiprocessing
 import os
 import pickle
@@ -10,63 +9,26 @@ import time
 import traceback
 from contextlib import contextmanager
 
-import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from domainloss import EvalLoader, MixtureLoader
-from domainloss._warnings import DomainLossWarning
+from tests.adapters.mds.folders import NAMES, settle, tokens, write
 from tests.ranks import run_on_ranks
 
 streaming = pytest.importorskip("streaming")
 
 from domainloss.adapters.streaming import open_domains  # noqa: E402
-from domainloss.adapters.streaming.tokens import check_dtype  # noqa: E402
 
 pytestmark = pytest.mark.timeout(120)
 
-NAMES = ["cc", "wiki"]
 FORK = multiprocessing.get_context("fork")
-
-
-def tokens(row, length=16):
-    return [row + 1, *range(31000, 31000 + length - 1)]
-
-
-def write(folder, rows=64, per_shard=8, dtype="uint16", labels=None, **options):
-    """Row i starts with token i + 1. Returns the bytes of the largest shard."""
-    rows = [tokens(row) for row in range(rows)] if isinstance(rows, int) else rows
-    labels = labels or [folder.name] * len(rows)
-    columns = {"tokens": "bytes", "set": "str"}
-    folder.mkdir(parents=True)
-    shards = []
-    for start in range(0, len(rows), per_shard):
-        with streaming.MDSWriter(out=str(folder / "part"), columns=columns, **options) as out:
-            for row, label in itertools.islice(zip(rows, labels, strict=True), start, start + per_shard):
-                out.write({"tokens": np.array(row, dtype).tobytes(), "set": label})
-        (shard,) = json.loads((folder / "part" / "index.json").read_text())["shards"]
-        for file in filter(None, (shard["raw_data"], shard["zip_data"])):
-            written = folder / "part" / file["basename"]
-            file["basename"] = written.name.replace("00000", f"{len(shards):05}")
-            if written.exists():
-                written.rename(folder / file["basename"])
-        shutil.rmtree(folder / "part")
-        shards.append(shard)
-    (folder / "index.json").write_text(json.dumps({"version": 2, "shards": shards}))
-    return max(shard["raw_data"]["bytes"] for shard in shards)
 
 
 def drawn(datasets, batches=24, batch_size=8, **options):
     loader = MixtureLoader(datasets, [3, 1], batch_size, epoch_batches=batches, **options)
     return [list(zip(batch["domain"].tolist(), batch["input_ids"][:, 0].tolist(), strict=True)) for batch in loader]
-
-
-def settle():
-    for thread in threading.enumerate():
-        if thread.name == "domainloss-ahead":
-            thread.join()
 
 
 @contextmanager
@@ -78,19 +40,6 @@ def stops_with(message):
 
 def shards_in(folder):
     return sorted(folder.glob("*/shard.*.mds"))
-
-
-@pytest.fixture
-def remote(tmp_path):
-    for name in NAMES:
-        write(tmp_path / "remote" / name)
-    yield tmp_path / "remote"
-    settle()
-
-
-@pytest.fixture
-def local(tmp_path):
-    return tmp_path / "local"
 
 
 @pytest.fixture
@@ -106,116 +55,6 @@ def before_download(monkeypatch):
         monkeypatch.setattr(streaming.Stream, "prepare_shard", hooked)
 
     return install
-
-
-@pytest.mark.parametrize("dtype", ["uint16", "int32", "uint32", "int64"])
-def test_samples_are_the_written_tokens_in_two_separate_tensors(local, dtype):
-    write(local / "train" / "cc", rows=20, dtype=dtype)
-    data = open_domains(local, ["cc"], split="train", max_seq_len=10, token_dtype=dtype)["cc"]
-    assert data.shard_sizes == [8, 8, 4]
-    assert [sample["input_ids"].tolist() for sample in data] == [tokens(row, 10) for row in range(20)]
-    sample = data[-1]
-    assert {key: value.dtype for key, value in sample.items()} == {"input_ids": torch.int64, "labels": torch.int64}
-    assert sample["labels"].tolist() == tokens(19, 10)
-    sample["labels"].zero_()
-    assert sample["input_ids"].tolist() == tokens(19, 10)
-    assert not list(local.rglob(".domainloss*"))
-
-
-def test_an_array_column_brings_its_own_type(local):
-    with streaming.MDSWriter(out=str(local / "cc"), columns={"tokens": "ndarray:int32"}) as out:
-        out.write({"tokens": np.array([70000, 5], np.int32)})
-    assert open_domains(local, ["cc"])["cc"][0]["input_ids"].tolist() == [70000, 5]
-
-
-def test_short_rows_are_padded_and_not_scored(local):
-    write(local / "cc", rows=[[5, 6, 7, 8, 9], [300, 301]])
-    with pytest.warns(DomainLossWarning, match="has 2 tokens"):
-        (batch,) = EvalLoader(open_domains(local, ["cc"], max_seq_len=4), 2)
-    assert batch["input_ids"].tolist() == [[5, 6, 7, 8], [300, 301, 0, 0]]
-    assert batch["labels"].tolist() == [[5, 6, 7, 8], [300, 301, -100, -100]]
-
-
-@pytest.mark.parametrize(("written", "read"), list(itertools.permutations(["uint16", "uint32", "int64"], 2)))
-def test_a_wrong_token_dtype_is_refused(local, tmp_path, written, read):
-    write(tmp_path / "remote" / "cc", dtype=written)
-    with pytest.raises(ValueError, match="token_dtype"):
-        open_domains(tmp_path / "remote", ["cc"], token_dtype=read)
-    data = open_domains(local, ["cc"], remote=tmp_path / "remote", token_dtype=read)["cc"]
-    for _ in range(2):
-        with pytest.raises(ValueError, match="token_dtype"):
-            data[20]
-
-
-@given(st.sampled_from([4, 256, 32000, 65536, 256000]), st.integers(0, 2**32), st.integers(0, 48))
-def test_only_the_written_type_passes_for_any_vocabulary_and_padding(vocabulary, seed, padding):
-    ids = np.random.default_rng(seed).integers(vocabulary, size=(4, 64))
-    ids[:, 64 - padding :] = 0
-    for written in ["uint16", "uint32", "int64"][vocabulary > 65536 :]:
-        rows = [row.astype(written).tobytes() for row in ids]
-        check_dtype(rows, np.dtype(written), "cc")
-        for read in {"uint16", "uint32", "int64"} - {written} if vocabulary >= 256 else ():
-            with pytest.raises(ValueError, match="token_dtype"):
-                check_dtype(rows, np.dtype(read), "cc")
-
-
-def test_a_set_column_that_names_another_domain_is_refused(local):
-    write(local / "cc", labels=["wiki"] * 64)
-    write(local / "wiki", labels=["wiki"] * 33 + ["book"] + ["wiki"] * 30)
-    with pytest.raises(ValueError, match=r"domain 'cc'.*says 'wiki'"):
-        open_domains(local, NAMES)
-    with pytest.raises(ValueError, match="both 'wiki' and 'book'"):
-        list(open_domains(local, ["wiki"])["wiki"])
-
-
-def test_a_renamed_folder_is_read_with_one_warning(local):
-    write(local / "c4-rp", labels=["c4"] * 64)
-    with pytest.warns(DomainLossWarning, match="says 'c4'") as caught:
-        assert len(list(open_domains(local, ["c4-rp"])["c4-rp"])) == 64
-    assert len([warning for warning in caught if warning.category is DomainLossWarning]) == 1
-
-
-def test_a_merged_folder_is_split_by_its_set_column(local):
-    write(local, rows=5, labels=["wiki", "cc", "cc", "wiki", "cc"])
-    (batch,) = EvalLoader(open_domains(local, NAMES), 8)
-    assert batch["input_ids"][:, 0].tolist() == [2, 1, 3, 4, 5]
-    assert batch["domain"].tolist() == [0, 1, 0, 1, 0]
-    with pytest.warns(DomainLossWarning, match=r"'wiki'.*left out"):
-        open_domains(local, ["cc"])
-    with pytest.raises(ValueError, match=r"no rows of \['c4'\].*'wiki', 'cc'"):
-        open_domains(local, ["c4"])
-
-
-@pytest.mark.parametrize("downloaded", [False, True])
-def test_a_bad_folder_is_named(remote, local, downloaded):
-    def opened(name):
-        return open_domains(local, ["cc", name], remote=remote) if downloaded else open_domains(remote, ["cc", name])
-
-    streaming.MDSWriter(out=str(remote / "empty"), columns={"tokens": "bytes"}).finish()
-    (remote / "cut").mkdir()
-    (remote / "cut" / "index.json").write_text('{"shards": [')
-    with streaming.MDSWriter(out=str(remote / "text"), columns={"text": "str"}) as out:
-        out.write({"text": "hello"})
-    with pytest.raises(FileNotFoundError, match=r"no .*remote/book/index\.json"):
-        opened("book")
-    for name, message in {"empty": "empty is empty", "cut": "cut is not an MDS index", "text": "'tokens'"}.items():
-        with pytest.raises(ValueError, match=message):
-            opened(name)
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"shuffle": True}, TypeError, "'shuffle'"),
-        ({"token_dtype": "float32"}, ValueError, "token_dtype"),
-        ({"max_seq_len": 0}, ValueError, "max_seq_len"),
-        ({"download_timeout": 0}, ValueError, "download_timeout"),
-        ({"cache_limit": "3kb"}, ValueError, "2 domains with 2 shards each"),
-    ],
-)
-def test_bad_options_are_refused(remote, local, options, error, message):
-    with pytest.raises(error, match=message):
-        open_domains(local, NAMES, remote=remote, **options)
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -242,12 +81,6 @@ def test_spawned_workers_download_and_share_a_failure(remote, local):
     del batches
     with pytest.raises(RuntimeError, match=r"shard\.00007\.mds"):
         data["cc"][0]
-
-
-def test_ids_arrive_from_workers_as_a_plain_tensor(remote):
-    (batch,) = EvalLoader(open_domains(remote, NAMES), 128, num_workers=1)
-    assert (type(batch["domain"]), batch["domain"].dtype) == (torch.Tensor, torch.int64)
-    assert batch["domain"].tolist() == [0, 1] * 64
 
 
 def on_rank(rank, remote, local, limit):
@@ -335,17 +168,6 @@ def test_a_failed_download_stops_every_later_access(tmp_path, local, damage, wor
     assert open_domains(local, NAMES, **options)["cc"][31]["input_ids"].tolist() == tokens(31)
 
 
-def test_a_damaged_local_shard_is_named(remote):
-    shard = remote / "cc" / "shard.00001.mds"
-    shard.write_bytes(shard.read_bytes()[:-4])
-    (remote / "cc" / "shard.00002.mds").unlink()
-    data = open_domains(remote, NAMES)["cc"]
-    with pytest.raises(ValueError, match=r"00001\.mds has \d+ bytes"):
-        data[8]
-    with pytest.raises(RuntimeError, match=r"00002\.mds is missing"):
-        data[16]
-
-
 def test_a_stalled_download_is_given_up_but_a_slow_one_is_not(remote, local, before_download):
     def trickle(stream, _):
         for number in range(30):
@@ -415,12 +237,3 @@ def test_every_shard_read_is_in_the_plan_through_changes_and_resumes(shard_sizes
             assert shard in data[NAMES[domain]].due
         assert bool(data["wiki"].due) == (15 <= step < 30)
         assert all(len(dataset.due) <= 3 * window for dataset in data.values())
-
-
-def test_an_index_may_not_name_files_outside_its_folder_or_pickles(remote, local):
-    index = remote / "cc" / "index.json"
-    text = index.read_text()
-    for old, new, message in [("shard.00001", "../shard.00001", "outside its folder"), ('"str"', '"pkl"', "pickled")]:
-        index.write_text(text.replace(old, new))
-        with pytest.raises(ValueError, match=message):
-            open_domains(local, NAMES, remote=remote)
