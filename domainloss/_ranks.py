@@ -1,6 +1,7 @@
 """The few things that this package asks of torch.distributed."""
 
 import os
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+# Gloo's thread lets go of a tensor some time after the collective has returned. As its last owner it would need the
+# GIL, which `destroy_process_group` holds while it waits for that thread (torch 2.0 and 2.7), and the rank would hang.
+_recent_sums: deque[Tensor] = deque(maxlen=2)  # gloo has two such threads
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ def sum_over_ranks(values: Tensor, group: Any = None) -> Tensor:
         device = torch.device("cpu")
     total = values.to(device, copy=True)
     dist.all_reduce(total, group=group)
+    _recent_sums.append(total)
     return total.to(values.device)
 
 
