@@ -1,19 +1,18 @@
 """The few things that this package asks of torch.distributed."""
 
 import os
-from collections import deque
+import pickle
+import threading
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
-
-# Gloo's thread lets go of a tensor some time after the collective has returned. As its last owner it would need the
-# GIL, which `destroy_process_group` holds while it waits for that thread (torch 2.0 and 2.7), and the rank would hang.
-_recent_sums: deque[Tensor] = deque(maxlen=2)  # gloo has two such threads
 
 
 @dataclass(frozen=True)
@@ -40,29 +39,46 @@ def sum_over_ranks(values: Tensor, group: Any = None) -> Tensor:
     if not is_distributed() or dist.get_world_size(group) == 1:
         return values
     # The device follows from the group alone: a rank that saw no batch still has its values on the CPU.
-    on_gpu = "nccl" in str(dist.get_backend(group))
-    device = values.device
-    if on_gpu and not values.is_cuda:
-        device = torch.device("cuda", torch.cuda.current_device())
-    elif not on_gpu and values.is_cuda:
-        device = torch.device("cpu")
-    total = values.to(device, copy=True)
+    device_type = _device_type(group)
+    if device_type == "cpu":
+        total = _lasting_buffer(values.shape, values.dtype, threading.get_ident()).copy_(values)
+    else:
+        total = values.to(values.device if values.device.type == device_type else device_type, copy=True)
     dist.all_reduce(total, group=group)
-    _recent_sums.append(total)
-    return total.to(values.device)
+    return total.to(values.device, copy=True)
 
 
 def from_first_rank(value: T, group: Any = None) -> T:
+    return cast(T, from_all_ranks(value if not is_distributed() or dist.get_rank(group) == 0 else None, group)[0])
+
+
+def from_all_ranks(value: T, group: Any = None) -> list[T]:
+    """In two sums. torch's own object collectives make short-lived tensors: see `_lasting_buffer`."""
     if not is_distributed() or dist.get_world_size(group) == 1:
-        return value
-    box = [value]
-    dist.broadcast_object_list(box, src=0 if group is None else dist.get_global_rank(group, 0), group=group)
-    return box[0]
-
-
-def from_all_ranks(value: T) -> list[T]:
-    if not is_distributed() or dist.get_world_size() == 1:
         return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    here, pickled = world(group), pickle.dumps(value)
+    lengths = torch.zeros(1 + here.size, dtype=torch.int64, device="cpu")
+    lengths[1 + here.rank] = len(pickled)
+    bounds = sum_over_ranks(lengths, group).cumsum(0).tolist()
+    own = bytearray(1 << bounds[-1].bit_length())  # a power of two, so that few buffers are kept
+    own[bounds[here.rank] : bounds[here.rank + 1]] = pickled
+    joined = sum_over_ranks(torch.frombuffer(own, dtype=torch.uint8), group).numpy().data
+    return [pickle.loads(joined[start:end]) for start, end in pairwise(bounds)]
+
+
+def _device_type(group: Any) -> str:
+    # `get_backend` is "undefined" where none was named, and torch 2.0 lists NCCL for the CPU too.
+    served = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",") if pair != "cpu:nccl"]
+    return "cpu" if "cpu" in served else served[0]
+
+
+@cache
+def _lasting_buffer(shape: torch.Size, dtype: torch.dtype, thread: int) -> Tensor:
+    """A tensor that is never freed.
+
+    Gloo's thread lets go of a tensor at any time after its collective has returned, even after later collectives. As
+    the last owner it would need the GIL, which `destroy_process_group` holds while it waits for that thread (torch 2.0
+    and 2.7), and the rank would hang.
+    """
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device="cpu")

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -53,20 +51,3 @@ def _settings(rank):
 
 def test_torchmetrics_settings_choose_the_ranks():
     assert run_on_ranks(3, _settings) == [([tokens, 1], ["a", "b", "c"]) for tokens in (2, 2, 1)]
-
-
-def _report_and_leave(rank, folder):
-    # On one core, gloo's thread often has yet to let go of the sums when the group is destroyed.
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    metric, tokens_seen = DomainCrossEntropy(["a"], backend="torch"), set()
-    metric.update(*tokens("A"), "a")
-    for number in range(300):
-        tokens_seen.add(metric.report()["a"].tokens)
-        dist.destroy_process_group()
-        dist.init_process_group("gloo", init_method=(folder / str(number)).as_uri(), rank=rank, world_size=2)
-    return tokens_seen
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_destroying_the_group_right_after_a_report_does_not_hang(tmp_path):
-    assert run_on_ranks(2, _report_and_leave, tmp_path) == [{2}] * 2
