@@ -82,11 +82,13 @@ def save(checkpoint: dict[str, Any], path: Path) -> None:
     partial.replace(path)
 
 
-def load_latest(folder: Path) -> Any:
-    # Rank 0 chooses, so that a rank that cannot see the file fails instead of starting afresh.
-    latest = [max(folder.glob("step-*.pt"), default=None)]
-    dist.broadcast_object_list(latest)
-    return None if latest[0] is None else torch.load(latest[0], map_location="cpu", weights_only=True)
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:09}.pt"
+
+
+def latest_step(folder: Path) -> int:
+    steps = (path.stem.removeprefix("step-") for path in folder.glob("step-*.pt"))
+    return max((int(step) for step in steps if step.isdecimal()), default=0)
 
 
 def losses(report: Report, prefix: str = "") -> dict[str, float]:
@@ -103,7 +105,7 @@ def mixing(decision: Decision) -> dict[str, float]:
     return values
 
 
-def train(options: argparse.Namespace, device: torch.device) -> None:
+def train(options: argparse.Namespace, device: torch.device, done: int) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     model = Model().to(device)
@@ -121,9 +123,8 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         "running": running,
     }
 
-    done = 0
-    if checkpoint := load_latest(options.folder):
-        done = checkpoint["step"]
+    if done:
+        checkpoint = torch.load(checkpoint_path(options.folder, done), map_location="cpu", weights_only=True)
         for name, part in parts.items():
             part.load_state_dict(checkpoint[name])
 
@@ -153,7 +154,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         if rank == 0 and (step % options.save_interval == 0 or step == options.steps):
             checkpoint = {"version": 1, "step": step}
             checkpoint |= {name: part.state_dict() for name, part in parts.items()}
-            save(checkpoint, options.folder / f"step-{step:09}.pt")
+            save(checkpoint, checkpoint_path(options.folder, step))
 
 
 def main() -> None:
@@ -174,7 +175,11 @@ def main() -> None:
         torch.cuda.set_device(device)
     # NCCL refuses ranks that share a GPU.
     dist.init_process_group("nccl" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
-    train(options, device)
+    # Rank 0 chooses, so that a rank that cannot see the file fails instead of starting afresh. The tensor outlives the
+    # group, because `destroy_process_group` can hang while gloo's thread frees one.
+    done = torch.tensor([latest_step(options.folder)], device=device)
+    dist.broadcast(done, src=0)
+    train(options, device, int(done))
     dist.barrier()
     dist.destroy_process_group()
 

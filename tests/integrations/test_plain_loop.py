@@ -51,6 +51,7 @@ def test_two_ranks_learn_and_mix_and_a_resume_repeats_the_unbroken_run(tmp_path)
     for step in (9, 10):
         shutil.copy(checkpoint(whole, step), resumed)
     checkpoint(resumed, 11).with_suffix(".partial").write_bytes(checkpoint(whole, 11).read_bytes()[:1000])
+    (resumed / "step-best.pt").write_bytes(checkpoint(whole, 20).read_bytes())
     assert launch(resumed, "--workers=1") == lines[2:]
 
     expected, actual = (torch.load(checkpoint(folder, 30), weights_only=True) for folder in (whole, resumed))
