@@ -1,6 +1,7 @@
 """Stream the documents of a corpus that has one folder per domain."""
 
 import os
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ _TEXT = (".txt", ".text", ".md", ".rst")
 # A domain uses the first kind that it has, so that notes.txt or index.json beside the data is not taken for data.
 _KINDS = ((".jsonl", ".ndjson"), (".json",), _TEXT)
 _OTHER_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
+_TABLES = (".parquet", ".arrow")
 _LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 _LAYOUT = "one folder per domain, each with JSON Lines (.jsonl, .jsonl.gz) or text files (.txt)"
 
@@ -47,7 +49,10 @@ def domain_names(root: Path, only: Sequence[str] | None = None) -> list[str]:
     names = [entry.name for entry in _entries(root) if entry.is_dir()]
     if not names:
         raise InputError(root, f"has no folders; expected {_LAYOUT}")
-    return chosen(root, names, only)
+    # macOS stores an accent apart from its letter, and a keyboard does not.
+    stored = {unicodedata.normalize("NFC", name): name for name in names}
+    wanted = [name if name in names else stored.get(unicodedata.normalize("NFC", name), name) for name in only or ()]
+    return chosen(root, names, wanted)
 
 
 def loose_files(root: Path) -> list[Path]:
@@ -78,6 +83,10 @@ def _domain_folder(folder: Path) -> DomainFolder:
     else:
         other = f" (it has {found[0].name})" if found else ""
         raise InputError(folder, f"has no data files{other}; expected {_LAYOUT}")
+    if kind is _TEXT and (tables := [file for file in found if file.suffix.lower() in _TABLES]):
+        raise InputError(tables[0], f"cannot be read, and the text beside it may be only notes; expected {_LAYOUT}")
+    # A link such as latest.jsonl beside its file adds nothing.
+    files = set({os.path.realpath(file): file for file in sorted(files, reverse=True)}.values())
     for file in sorted(files):
         if file.suffix.lower() == ".gz" and file.with_suffix("") in files:
             raise InputError(file, f"{file.stem} is beside it, so its text would count twice; keep one of them")

@@ -1,6 +1,7 @@
 """Draw loss, distance to target and proportion per domain over time."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,7 +46,8 @@ class Course:
     """One domain over time. Keys, and the members of ``held`` and ``limited``, are steps.
 
     A loss of ``None`` is no data, and NaN or infinity is a broken loss. Both leave a gap, and each has its own mark.
-    A proportion holds from its step until the next.
+    A proportion holds from its step until the next. ``former_targets`` has each target before ``target``, under
+    the step that replaced it.
     """
 
     loss: Mapping[int, float | None] = field(default_factory=dict)
@@ -53,11 +55,21 @@ class Course:
     target: float | None = None
     held: Collection[int] = ()
     limited: Collection[int] = ()
+    former_targets: Mapping[int, float] = field(default_factory=dict)
+
+    def distances(self) -> dict[int, float | None]:
+        """Each loss minus the target of its time."""
+        if self.target is None:
+            return {}
+        changes = sorted(self.former_targets)
+        targets = [*(self.former_targets[step] for step in changes), self.target]
+        return {s: None if v is None else v - targets[bisect_right(changes, s)] for s, v in self.loss.items()}
 
 
 def check_output(path: Path) -> None:
     """Refuse a picture's path before the long work that would end in writing it."""
-    if path.suffix.lower().removeprefix(".") not in FigureCanvasBase.get_supported_filetypes():
+    formats = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}  # that one needs LaTeX
+    if path.suffix.lower().removeprefix(".") not in formats:
         raise InputError(path, "is not the name of a picture; end it in .png, .svg or .pdf")
     existed = path.exists()
     try:
@@ -101,8 +113,7 @@ def _draw_group(group: Mapping[str, Course], losses: Axes, distances: Axes, prop
     courses = dict(zip(_COLOURS, group.values(), strict=False))
     for colour, one in courses.items():
         _curve(losses, one.loss, colour)
-        if one.target is not None:
-            _curve(distances, {s: None if v is None else v - one.target for s, v in one.loss.items()}, colour)
+        _curve(distances, one.distances(), colour)
         _curve(proportions, one.proportion, colour, stairs=True)
         for name, steps in (("held", one.held), ("limited", one.limited)):
             _mark(proportions, name, {step: one.proportion[step] for step in steps if step in one.proportion}, colour)

@@ -47,7 +47,7 @@ def open_corpus(path: Path, only: Sequence[str] | None, domain_key: str, token_d
         yield _one_file(path, only, domain_key)
     elif not path.is_dir():
         raise InputError(path, "is a pipe or device; save it as a file" if path.exists() else "does not exist")
-    elif _is_mds(path) or any(_is_mds(path / name) for name in domain_names(path, only)):
+    elif _is_one_mds(path) or any(_is_mds(path / name) for name in domain_names(path, only)):
         with tempfile.TemporaryDirectory() as scratch:
             yield _mds(path, only, token_dtype, scratch)
     else:
@@ -90,7 +90,12 @@ def _text(domain: str, text: str) -> Document:
 
 
 def _is_mds(folder: Path) -> bool:
-    return (folder / "index.json").is_file() and any(folder.glob("*.mds*"))
+    return (folder / "index.json").is_file() and any(folder.glob("**/*.mds*"))
+
+
+def _is_one_mds(folder: Path) -> bool:
+    """Streaming's ``merge_index`` joins numbered parts. Folders with names under such an index are domains."""
+    return _is_mds(folder) and (any(folder.glob("*.mds*")) or all(map(str.isdecimal, domain_names(folder))))
 
 
 def _mds(path: Path, only: Sequence[str] | None, token_dtype: str, scratch: str) -> Corpus:
@@ -98,9 +103,11 @@ def _mds(path: Path, only: Sequence[str] | None, token_dtype: str, scratch: str)
     from domainloss.adapters.streaming.opening import merged_domains, open_domains
 
     # As their own `local`, compressed shards would be unpacked into the user's folders.
-    local, remote = (scratch, path) if any(path.glob("*/*.mds.*")) and not _is_mds(path) else (str(path), None)
+    single = _is_one_mds(path)
+    compressed = not single and any(any((path / name).glob("**/*.mds.*")) for name in domain_names(path, only))
+    local, remote = (scratch, path) if compressed else (str(path), None)
     with blaming(path, OSError, RuntimeError):
-        names = (only or merged_domains(path, token_dtype)) if _is_mds(path) else domain_names(path, only)
+        names = (only or merged_domains(path, token_dtype)) if single else domain_names(path, only)
         datasets: dict[str, Any] = open_domains(local, names, remote=remote, token_dtype=token_dtype)
 
     def documents() -> Iterator[Document]:

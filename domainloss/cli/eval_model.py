@@ -53,25 +53,33 @@ def load_model(name: str, device: torch.device, dtype: str, seq_len: int | None,
     options: dict[str, Any] = {"torch_dtype" if older else "dtype": precision, "output_loading_info": True}
     # Each file format has an exception class of its own for a file that is cut short.
     with blaming(name, Exception):
-        length = _window(name, AutoConfig.from_pretrained(name, trust_remote_code=trust), seq_len)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        _window(name, config, seq_len)  # refused before the weights are read
         tokenizer = None if tokenized else _tokenizer(name, trust)
         loaded: Any = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=trust, **options)
         network, loading = loaded
         network.to(device).eval()
     if missing := sorted(set(loading["missing_keys"]) & dict(network.named_parameters()).keys()):
         raise InputError(name, f"lacks the weights {listed(missing, 4)}, which would be random")
-    model = Model(name, network, tokenizer, length)
+    model = Model(name, network, tokenizer, _window(name, config, seq_len, _unused_positions(network)))
     if _sees_ahead(model):
         raise InputError(name, "is not a causal model: a position's logits depend on later tokens")
     return model
 
 
-def _window(name: str, config: Any, wanted: int | None) -> int:
+def _window(name: str, config: Any, wanted: int | None, unused: int = 0) -> int:
     config = getattr(config, "text_config", None) or config
-    context = next((size for field in _CONTEXT_FIELDS if (size := getattr(config, field, None) or 0) > 0), None)
+    sizes = (getattr(config, field, None) or 0 for field in _CONTEXT_FIELDS)
+    context = next((size - unused for size in sizes if size > 0), None)
     if wanted and context and wanted > context:
         raise InputError(name, f"has a context of {context:,} tokens, so --seq-len cannot be {wanted:,}")
     return wanted or min(context or _DEFAULT_SEQ_LEN, _DEFAULT_SEQ_LEN)
+
+
+def _unused_positions(network: Any) -> int:
+    """RoBERTa and its kin count positions from after the padding's."""
+    tables = (module for name, module in network.named_modules() if name.endswith("position_embeddings"))
+    return max((pad + 1 for table in tables if (pad := getattr(table, "padding_idx", None)) is not None), default=0)
 
 
 def _tokenizer(name: str, trust: bool) -> Any:

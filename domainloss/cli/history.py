@@ -1,12 +1,11 @@
 """From a log's records to each domain's course."""
 
 import bisect
-import functools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from domainloss._checks import listed
@@ -15,12 +14,9 @@ from domainloss.cli.corpus import chosen
 from domainloss.cli.drawing import MAX_DRAWN, Course
 from domainloss.cli.errors import InputError
 from domainloss.cli.logs import Record, read_log
+from domainloss.cli.logs.keys import domain_values
 
 _MAX_POINTS = 2000
-_COMPOSER = re.compile(r"metrics/([^/]+)/(.+)_(LanguageCrossEntropy|tokens|weight)")
-_MIXING = re.compile(r"mixing/(.+)_(proportion|target|held|limited)")
-_TRAINER = re.compile(r"(?!metrics/|loss/)(?:(train|val)/|(eval|test)[/_])?(.+)_loss")
-_NOT_DOMAINS = ("train", "eval", "val", "test", "aux", "total", "target")
 
 
 @dataclass(frozen=True)
@@ -28,15 +24,6 @@ class History:
     series: dict[str, Course]
     caption: str
     unit: str
-
-
-@dataclass(frozen=True)
-class _Key:
-    """``kind`` is loss, tokens, proportion, target, held or limited. ``label`` is whose loss or tokens."""
-
-    kind: str
-    domain: str
-    label: str = ""
 
 
 class _Table:
@@ -64,6 +51,9 @@ class _Table:
         cells = self._cells.get(domain, {})
         return {step: cells.get(span, (step, None))[1] for span, step in sorted(self._steps.items())}
 
+    def known(self, domain: str) -> dict[int, float]:
+        return {step: value for step, value in self.course(domain).items() if value is not None}
+
     def _widen(self) -> None:
         cells, self._cells, self._steps = self._cells, defaultdict(dict), {}
         self.width *= 2
@@ -80,23 +70,27 @@ class _Collected:
     def __init__(self, only: Sequence[str] | None) -> None:
         self.losses: dict[str, _Table] = defaultdict(_Table)
         self.proportions = _Table()
-        self.targets: dict[str, float] = {}
+        self.targets = _Table()
         self.listed_targets: list[float] = []
         self.marks: dict[str, dict[str, set[int]]] = {"held": defaultdict(set), "limited": defaultdict(set)}
         self.names: dict[str, None] = {}
         self.mixed: dict[str, None] = {}
         self.has_steps = False
         self._only, self._lines = only, 0
+        self._on_this_line: set[tuple[str, str]] = set()
 
     def add(self, record: Record) -> None:
         values = record.values
         if "target_loss/0" in values:
-            self.listed_targets = [value for value in values.values() if value is not None]
-        self._lines += "loss" in values
+            self._list_targets([value for value in values.values() if value is not None])
+        found = list(domain_values(record, self._only or ()))
+        # Without steps, an eval stays beside the training line before it, unless another eval is there already.
+        kinds = {(key.kind, key.label) for key, _ in found}
+        if "loss" in values or kinds & self._on_this_line:
+            self._lines, self._on_this_line = self._lines + 1, set()
+        self._on_this_line |= kinds
         step = self._lines if record.step is None else record.step
-        for text, value in values.items():
-            if (key := _key(text)) is None:
-                continue
+        for key, value in found:
             self.names[key.domain] = None
             self.has_steps |= record.step is not None
             if key.kind == "proportion":
@@ -108,23 +102,16 @@ class _Collected:
                 self.losses[key.label].add(key.domain, step, value if key.kind == "loss" else None)
             elif key.kind == "proportion":
                 self.proportions.add(key.domain, step, value)
-            elif key.kind == "target" and value is not None:
-                self.targets[key.domain] = value
+            elif key.kind == "target":
+                self.targets.add(key.domain, step, value)
             elif key.kind in self.marks:
                 steps = self.marks[key.kind][key.domain]
                 steps.add(step) if value else steps.discard(step)
 
-
-@functools.lru_cache(maxsize=1 << 14)
-def _key(text: str) -> _Key | None:
-    if match := _COMPOSER.fullmatch(text):
-        kind = {"LanguageCrossEntropy": "loss", "tokens": "tokens", "weight": "proportion"}[match[3]]
-        return _Key(kind, match[2], match[1])
-    if match := _MIXING.fullmatch(text):
-        return _Key(match[2], match[1])
-    if (match := _TRAINER.fullmatch(text)) and match[3] not in _NOT_DOMAINS:
-        return _Key("loss", match[3], match[1] or match[2] or "train")
-    return None
+    def _list_targets(self, targets: list[float]) -> None:
+        if self.listed_targets not in ([], targets):
+            warn(f"The log's targets change from {self.listed_targets} to {targets}. The last are used throughout.")
+        self.listed_targets = targets
 
 
 def read_history(
@@ -145,9 +132,11 @@ def read_history(
     names = chosen(path, list(log.mixed | log.names), only)
     if targets is not None and (absent := [name for name in names if name not in targets]):
         warn(f"There is no target for {listed(absent)}, only for {listed(targets)}.")
-    targets = targets or log.targets or _name_targets(log)
+    logged = {name: log.targets.known(name) for name in names}
+    if targets or not any(logged.values()):
+        logged = {name: {0: target} for name, target in (targets or _name_targets(log)).items()}
     table = log.losses[label]
-    series = {name: _series(log, table, name, targets.get(name)) for name in names}
+    series = {name: _series(log, table, name, logged.get(name, {})) for name in names}
     thinned = f", one in every {table.width:,} steps" if table.width > 1 else ""
     return History(series, f"{label} losses{thinned}", "step" if log.has_steps else "logged line")
 
@@ -161,8 +150,8 @@ def _name_targets(log: _Collected) -> dict[str, float]:
     return {}
 
 
-def _series(log: _Collected, losses: _Table, name: str, target: float | None) -> Course:
-    shares = {step: share for step, share in log.proportions.course(name).items() if share is not None}
+def _series(log: _Collected, losses: _Table, name: str, targets: dict[int, float]) -> Course:
+    shares = log.proportions.known(name)
     steps = list(shares)
     held, limited = log.marks["held"].get(name), log.marks["limited"].get(name, set())
     if held is None:
@@ -173,4 +162,5 @@ def _series(log: _Collected, losses: _Table, name: str, target: float | None) ->
     for step in held | limited:
         if place := bisect.bisect_right(steps, step):
             shares[step] = shares[steps[place - 1]]
-    return Course(losses.course(name), shares, target, held, limited)
+    former = {step: old for (_, old), (step, new) in pairwise(targets.items()) if new != old}
+    return Course(losses.course(name), shares, targets[max(targets)] if targets else None, held, limited, former)

@@ -84,6 +84,7 @@ def test_text_files_are_read_in_order_without_the_readme(tmp_path):
 def test_a_link_back_to_the_folder_adds_nothing_and_a_broken_link_is_an_error(tmp_path):
     domain(tmp_path, {"a.txt": "one"})
     (tmp_path / "wiki" / "again").symlink_to(tmp_path / "wiki")
+    (tmp_path / "wiki" / "latest.txt").symlink_to("a.txt")
     assert list(find_domains(tmp_path)["wiki"].documents()) == ["one"]
     (tmp_path / "books").symlink_to(tmp_path / "unmounted")
     with pytest.raises(InputError, match="books: is a broken link"):
@@ -116,6 +117,7 @@ def test_a_broken_line_is_named_with_its_file_and_cause(tmp_path, line, cause):
         ({"a.jsonl.gz": gzip.compress(JSON_LINES.encode())[:-12]}, "damaged or cut short"),
         ({"a.jsonl": JSON_LINES, "a.jsonl.gz": JSON_LINES}, "would count twice"),
         ({"a.jsonl": JSON_LINES, "b.jsonl.zst": "?"}, "b.jsonl.zst: .zst files cannot be read"),
+        ({"a.parquet": "?", "LICENSE.txt": "terms"}, "a.parquet: cannot be read"),
         ({"a.parquet": "?"}, "has no data files (it has a.parquet)"),
         ({"a.jsonl": '\n{"text": ""}\n'}, "wiki: its files hold no text"),
     ],
@@ -139,6 +141,12 @@ def test_a_document_past_the_limit_is_refused_before_its_end_is_read(tmp_path, n
     content = gzip.compress(unit * 1000) * 40 + b"damaged"
     with pytest.raises(InputError, match=f"limit of {MAX_LINE_CHARACTERS:,} characters"):
         list(domain(tmp_path, {name: content}).documents())
+
+
+def test_a_typed_accent_finds_the_folder_that_macos_wrote(tmp_path):
+    (folder := tmp_path / "cafe\u0301").mkdir()
+    (folder / "a.txt").write_text("one")
+    assert [found.path for found in find_domains(tmp_path, ["caf\u00e9"]).values()] == [folder]
 
 
 def test_documents_are_read_one_at_a_time(tmp_path):

@@ -177,6 +177,32 @@ def test_a_model_whose_losses_would_mean_nothing_is_refused(model, corpus, tmp_p
     assert str(tmp_path / "cut") in refused(tmp_path / "cut", corpus)
 
 
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_mds_parts_under_one_index_are_one_folder(tmp_path, compression):
+    writer = pytest.importorskip("streaming", minversion="0.7").MDSWriter
+    from streaming.base.util import merge_index
+
+    for part in (0, 1):
+        columns = {"tokens": "bytes", "set": "str"}
+        with writer(out=str(tmp_path / "web" / str(part)), columns=columns, compression=compression) as out:
+            out.write({"tokens": np.array([part, 7], "u2").tobytes(), "set": "web"})
+    merge_index(str(tmp_path / "web"), keep_local=True)
+    for path in (tmp_path, tmp_path / "web"):
+        with open_corpus(path, None, "domain", "uint16") as corpus:
+            rows = sorted((document.domain, document.content.tolist()) for document in corpus.documents())
+        assert rows == [("web", [0, 7]), ("web", [1, 7])]
+
+
+def test_a_model_that_skips_its_first_positions_gets_the_context_that_is_left(model, corpus, tmp_path):
+    from transformers import RobertaConfig, RobertaForCausalLM
+
+    shutil.copytree(model.folder, folder := tmp_path / "roberta")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 10}
+    RobertaForCausalLM(RobertaConfig(vocab_size=258, is_decoder=True, **sizes)).save_pretrained(folder)
+    assert scored(folder, corpus).to_dict() == scored(folder, corpus, "--seq-len", 8).to_dict()
+    assert "context of 8" in refused(folder, corpus, "--seq-len", 9)
+
+
 def test_nan_weights_are_reported_as_broken(corpus, tmp_path):
     network, _ = tiny_model.save_model(tmp_path / "model")
     network.transformer.ln_f.weight.data[0] = math.nan

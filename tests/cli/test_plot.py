@@ -2,6 +2,8 @@ import json
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pytest import approx
 
 from domainloss import DomainLossWarning, ExcessLoss, Guard
@@ -103,6 +105,104 @@ def test_a_console_without_steps_counts_its_lines(tmp_path):
     (log := tmp_path / "log").write_text("{'loss': '2', 'web_loss': '3'}\n{'loss': '1', 'code_loss': '1'}\n")
     found = read_history(log)
     assert (found.unit, found.series["web"].loss) == ("logged line", {1: 3, 2: None})
+
+
+def curves(path, *lines, **options):
+    path.write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines), encoding="utf-8")
+    return {name: one.loss for name, one in read_history(path, **options).series.items()}
+
+
+@pytest.mark.parametrize(
+    ("opening", "line", "steps"),
+    [
+        ("", "{{'eval_loss': 1, 'eval_web_loss': {1}}}", [0, 1]),
+        ("epoch,eval_web_loss", "{0},{1}", [0, 1]),
+        ("trainer/global_step,a - b - val/web_loss", "{0},{1}", [10, 20]),
+        ("", '{{"iteration": {0}, "web_loss": {1}}}', [10, 20]),
+        ("", '{{"step": {0}, "metrics": {{"web_loss": {1}}}}}', [10, 20]),
+        ("", '{{"step": {0}, "web_loss": {1}, "best": {{"step": 1, "web_loss": 0}}, "x": {{}}}}', [10, 20]),
+        ("", '{{"eval": {{"web_loss": {1}}}, "train": {{"web_loss": 9}}, "step": {0}}}', [10, 20]),
+        ("", '{{"_step": {0}, "metrics/eval/web_LanguageCrossEntropy": {1}}}', [10, 20]),
+        ('{"step": 5, "metrics": ', '{{"step": {0}, "web_loss": {1}, "use_loss": true}}', [10, 20]),
+    ],
+)
+def test_no_point_is_lost_however_the_step_and_the_values_are_laid_out(tmp_path, opening, line, steps):
+    found = curves(tmp_path / "log", opening, line.format(10, 3), line.format(20, 2))
+    assert found == {"web": dict(zip(steps, [3, 2], strict=True))}
+
+
+@given(st.text("ab \"'\\/:,é🙂", min_size=1), st.sampled_from(["{}", "{{x}}{}"]), st.sampled_from([json.dumps, repr]))
+def test_any_name_comes_back_from_a_dict(tmp_path, text, shape, written):
+    name = shape.format(text)
+    line = written({"step": 1, "note": "a", f"eval_{name}_loss": 2, "eval_web_loss": 3})
+    assert curves(tmp_path / "log", line) == {name: {1: 2}, "web": {1: 3}}
+
+
+@pytest.mark.parametrize("header", ["eval_a - b_loss,eval_web_loss", "run - eval/a - b_loss,run - eval/web_loss"])
+def test_a_dash_in_a_column_stays_in_the_name(tmp_path, header):
+    assert curves(tmp_path / "log", f"step,{header}", "1,2,3") == {"a - b": {1: 2}, "web": {1: 3}}
+
+
+def test_a_name_that_trainers_use_is_a_domain_on_request(tmp_path):
+    line = {"step": 1, "eval_web_loss": 2, "eval_aux_loss": 3}
+    assert curves(tmp_path / "log", line) == {"web": {1: 2}}
+    assert curves(tmp_path / "log", line, only=["aux"]) == {"aux": {1: 3}}
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_a_trainers_eval_sets_are_not_domains(tmp_path, form):
+    sets = {"a": 2, "a_b": 3, "train": 4}
+    lines = [{"step": 5, f"eval_{s}_loss": 1, f"eval_{s}_web_loss": v, f"eval_{s}_runtime": 1} for s, v in sets.items()]
+    if form == "csv":
+        row = {key.replace("eval_", "eval/"): str(value) for line in lines for key, value in line.items()}
+        lines = [",".join(row), ",".join(row.values())]
+    for name, loss in sets.items():
+        assert curves(tmp_path / "log", *lines, label=f"eval_{name}") == {"web": {5: loss}}
+
+
+def test_evals_between_two_of_composers_prints_are_all_kept(tmp_path):
+    def evals(*losses):
+        block = "[Eval batch=1/1] Eval on {0} data:\n\t Eval metrics/{0}/web_LanguageCrossEntropy: {1}"
+        return [block.format(label, loss) for loss in losses for label in ("eval", "other")]
+
+    with pytest.warns(DomainLossWarning, match="no step for evals"):
+        found = curves(tmp_path / "log", "[batch=1/12]:", *evals(5, 4, 4, 3), "[batch=10/12]:", *evals(2))
+    assert found == {"web": {1: 5, 2: 4, 3: 3, 10: 2}}
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_mixing_keys_may_stand_alone_with_true_and_false(tmp_path, form):
+    line = {"step": 5, "mixing/web_proportion": 0.5, "mixing/web_held": False, "mixing/web_limited": True}
+    curves(tmp_path / "log", *([line] if form == "json" else [",".join(line), ",".join(map(str, line.values()))]))
+    web = read_history(tmp_path / "log").series["web"]
+    assert (web.proportion, web.held, web.limited) == ({5: 0.5}, set(), {5})
+
+
+def test_each_loss_is_compared_with_the_target_of_its_time(tmp_path):
+    lines = [{"step": step, "web_loss": 2.5, "mixing/web_target": t} for step, t in [(1, 2.5), (2, 2.5), (3, 1.5)]]
+    curves(tmp_path / "log", {"step": 0, "web_loss": 3}, *lines)
+    assert read_history(tmp_path / "log").series["web"].distances() == {0: 0.5, 1: 0, 2: 0, 3: 1}
+    assert read_history(tmp_path / "log", targets={"web": 2}).series["web"].distances()[1] == 0.5
+    with pytest.warns(DomainLossWarning, match="targets change"):
+        read_history(shearing_log(tmp_path / "log", "Target loss: [1, 2]\nTarget loss: [1, 3]", 1, 0.25))
+
+
+def test_a_broken_json_line_is_named_and_gives_no_wrong_number(tmp_path):
+    lines = [
+        '{"step":1,"web_loss":3}',
+        '{"step":2,"web_loss":2,5}',
+        '{"step":3,"web_loss":1.',
+        '{"step":4,"web_loss":1}',
+    ]
+    with pytest.warns(DomainLossWarning, match="log.jsonl, line 2: not JSON"):
+        assert curves(tmp_path / "log.jsonl", *lines) == {"web": {1: 3, 4: 1}}
+
+
+def test_an_export_of_two_runs_and_a_format_that_needs_latex_are_refused(tmp_path):
+    key = "metrics/eval/web_LanguageCrossEntropy"
+    (log := tmp_path / "log").write_text(f"Step,a - {key},b - {key}\n1,2,3")
+    assert "one run at a time" in domainloss("plot", log, "-o", tmp_path / "a.png").err
+    assert "not the name of a picture" in domainloss("plot", log, "-o", tmp_path / "a.pgf").err
 
 
 def test_a_resume_replaces_the_steps_that_it_repeats(tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from domainloss.cli.errors import InputError
 from domainloss.cli.lines import read_log_lines
+from domainloss.cli.logs.dicts import checked_as_json
 from domainloss.cli.logs.record import Record
 from domainloss.cli.logs.table import find_header, read_table
 from domainloss.cli.logs.text import read_text
@@ -45,6 +46,8 @@ def find_log(path: Path) -> Path:
 def read_log(path: Path) -> Iterator[Record]:
     """The records of a trainer_state.json, JSON Lines, console output or CSV export, in the file's order."""
     lines = read_log_lines(path)
+    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
+        lines = checked_as_json(path, lines)
     opening = list(itertools.islice(lines, 20))
     if header := find_header(opening):
         return read_table(path, header, itertools.chain(opening, lines))

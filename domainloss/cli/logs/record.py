@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[nN]a[nN]|NAN|[iI]nf(?:inity)?)"
+FLAGS = {"true": 1.0, "false": 0.0}
+STEP_KEYS = ("train/global_step", "trainer/global_step", "global_step", "step", "_step", "iteration", "iter")
 
 
 @dataclass(frozen=True, slots=True)

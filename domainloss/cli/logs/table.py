@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from domainloss.cli.errors import InputError
-from domainloss.cli.logs.record import NUMBER, Record
+from domainloss.cli.logs.record import FLAGS, NUMBER, STEP_KEYS, Record
 
-_STEP_COLUMNS = ("train/global_step", "global_step", "step", "steps", "_step", "batch", "iteration")
+_STEP_COLUMNS = (*STEP_KEYS, "steps", "batch")
+_HEADING = re.compile(r"(\S*[/_])?loss(/train/total)?|value|\S+crossentropy|(metrics|mixing)/\S+")
+# W&B puts the run's name and " - " before a key, and either may hold another " - ".
+_AFTER_RUN = re.compile(r".* - ((?:train|eval|val|test|metrics|mixing)/.*)|.* - (.*)")
 _MISSING = ("", "-", "n/a", "na", "#n/a", "null", "none", "no data")
 _NUMBER = re.compile(NUMBER, re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
@@ -29,19 +32,17 @@ def find_header(opening: list[tuple[int, str]]) -> Header | None:
             return None
         for delimiter in ",;\t|":
             names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            keys = [_key(name) for name in names]
-            named = [
-                key for key in keys if re.fullmatch(r"(\S*[/_])?loss(/train/total)?|value|\S+crossentropy", key.lower())
-            ]
+            keys = _keys(names)
+            named = [key for key in keys if _HEADING.fullmatch(key.lower())]
             if named and (len(keys) > 1 or "loss" in keys or "train/loss" in keys):
                 return Header(number, delimiter, names)
     return None
 
 
 def read_table(path: Path, header: Header, lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
-    keys = [_key(name) for name in header.names]
+    keys = _keys(header.names)
     columns = {key: index for index, key in enumerate(keys) if key and not key.endswith(("__MIN", "__MAX"))}
-    if twice := [key for key in columns if keys.count(key) > 1 and "loss" in key]:
+    if twice := [key for key in columns if keys.count(key) > 1 and ("loss" in key or _is_metric(key))]:
         raise InputError(path, f"has several columns of {twice[0]!r}; export one run at a time", line=header.line)
     step_column = next((columns[key] for key in _STEP_COLUMNS if key in columns), None)
     run_column = next((columns[key] for key in ("run_id", "run") if key in columns), None)
@@ -75,9 +76,15 @@ def read_table(path: Path, header: Header, lines: Iterable[tuple[int, str]]) -> 
         raise InputError(path, f"is not valid CSV ({error})", line=header.line + reader.line_num) from error
 
 
-def _key(name: str) -> str:
-    """Without W&B's run name; and as a logger would spell it, if a person wrote it, as in "Training Loss"."""
-    key = name.rpartition(" - ")[2].strip()
+def _keys(names: list[str]) -> list[str]:
+    """Without the run's name, if every column of losses has one."""
+    if all(" - " in name for name in names if "loss" in name or "metrics/" in name):
+        names = [match[1] or match[2] if (match := _AFTER_RUN.fullmatch(name)) else name for name in names]
+    return [_key(name.strip()) for name in names]
+
+
+def _key(key: str) -> str:
+    """As a logger would spell it, if a person wrote it, as in "Training Loss"."""
     plain = re.sub(r"[\s_]+", "_", key.lower())
     spelt = {"training_loss": "loss", "validation_loss": "eval_loss", "run_id": "run_id"}
     known = (*_STEP_COLUMNS, "loss", "train/loss", "eval_loss", "grad_norm", "learning_rate", "value", "key", "run")
@@ -85,7 +92,8 @@ def _key(name: str) -> str:
 
 
 def _is_metric(key: str) -> bool:
-    return bool(re.search(r"loss(/|$|_scale$)|grad_norm$|learning_rate$|^lr$|^metrics/|^mixing/|^l2_norm/", key))
+    ends, starts = r"loss(/|$|_scale$)|grad_norm$|learning_rate$", r"^(lr$|metrics/|mixing/|l2_norm/|eval.*_runtime$)"
+    return bool(re.search(f"{ends}|{starts}", key))
 
 
 class _Numbers:
@@ -95,6 +103,8 @@ class _Numbers:
     def value(self, text: str, key: str, line: int) -> float | None:
         if text.lower() in _MISSING:
             return None
+        if key.startswith("mixing/") and text.lower() in FLAGS:
+            return FLAGS[text.lower()]
         plain = re.sub(r"[\s']", "", text).replace("\N{MINUS SIGN}", "-")
         if "," in plain:
             grouped = _GROUPED.fullmatch(plain)

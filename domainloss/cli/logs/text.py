@@ -1,17 +1,13 @@
 """Console output and JSON. Both are searched for what trainers print, so prefixes and other lines do no harm."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 
+from domainloss._warnings import warn
+from domainloss.cli.logs.dicts import Dicts
 from domainloss.cli.logs.record import NUMBER, Record
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_BRACE = re.compile(r"[{}]")
-# 'loss': 1.5 | "loss": NaN | 'loss': '1.5' | 'loss': tensor(1.5, ...) | \"loss\": 1.5 inside another JSON string
-_PAIR = re.compile(
-    rf"""(['"])((?:(?!\1).){{1,200}}?)\\?\1\s*:\s*(?:[\w.]+\()?\\?['"]?({NUMBER}|null|None)\\?['"]?\s*(?=[,)]|$)"""
-)
 _COMPOSER_HEADER = re.compile(r"\[(Eval )?(?:batch|epoch|token|sample)=(\d+)(?:/\d+)?\]")
 _COMPOSER_VALUE = re.compile(
     rf"(?:\s(Train|Eval) |^(Train|Eval) |\[metric\]\[batch=(\d+)\]: )"
@@ -22,12 +18,10 @@ _OVERFLOW = re.compile(rf"OVERFLOW!.*loss scale: ({NUMBER})(?:, reducing to ({NU
 _NOTE = re.compile(r'\b[a-z0-9_]{1,40} \[(?:fatal|warning)[^\]]*\]: [^"]*')
 _TARGET_LIST = re.compile(r"(?:Target loss|target_loss): *\[([-+.,\deE ]+)\]")
 _YAML_ITEM = re.compile(rf"(?:^|\s)- ({NUMBER})\s*$")
-_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
-_LONGEST_DICT = 1 << 20
 
 
 def read_text(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
-    dicts, composer, targets = _Dicts(), _Composer(), _Targets()
+    dicts, composer, targets = Dicts(), _Composer(), _Targets()
     last: Record | None = None
     for _, line in lines:
         if "\x1b" in line:
@@ -43,34 +37,6 @@ def read_text(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
                 yield record
             last = record
     yield from composer.flush()
-
-
-class _Dicts:
-    """The innermost ``{...}``, which may run over several lines: pretty-printed, or wrapped by a terminal."""
-
-    def __init__(self) -> None:
-        self._open: str | None = None
-
-    def read(self, line: str) -> Iterator[Record]:
-        start = 0
-        for brace in _BRACE.finditer(line):
-            if brace[0] == "{":
-                self._open, start = "", brace.end()
-            elif self._open is not None:
-                text, self._open = self._open + line[start : brace.start()], None
-                if "loss" in text and (record := _from_pairs(text)):
-                    yield record
-        if self._open is not None:
-            self._open = self._open + line[start:] if len(self._open) < _LONGEST_DICT else None
-
-
-def _from_pairs(text: str) -> Record | None:
-    values: dict[str, float | None] = {
-        _ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), key): None if value in ("null", "None") else float(value)
-        for _, key, value in _PAIR.findall(text)
-    }
-    step = next((values[key] for key in ("global_step", "train/global_step", "step", "_step") if key in values), None)
-    return Record(int(step) if step is not None and step.is_integer() else None, values) if values else None
 
 
 class _Targets:
@@ -103,6 +69,9 @@ class _Composer:
         self._values: dict[str, float | None] = {}
         self._has_lines = False
         self._bar_step: int | None = None
+        self._step_is_old = False
+        self._last_evals: dict[str, tuple[int, int, str]] = {}
+        self._warned = False
 
     def read(self, line: str) -> Iterator[Record]:
         if "/" not in line:
@@ -114,15 +83,16 @@ class _Composer:
                 yield from self.flush()
             self._values[key] = None if match[5] == "no data" else float(match[5])
             if match[3]:
-                self._step = int(match[3])
+                self._step, self._step_is_old = int(match[3]), False
             elif not match[5].isdecimal():
                 return
             elif key == "time/batch":
                 self._step = int(match[5]) + 1  # as in a header, which may count tokens or epochs instead
             elif key == "mixing/batch":
-                self._step = int(match[5])  # an eval's header has no step, and may fall between two prints
+                self._step, self._step_is_old = int(match[5]), False
         elif match := _COMPOSER_HEADER.search(line):
             yield from self.flush()
+            self._step_is_old = bool(match[1])  # an eval's header has no step, and may fall between two prints
             if match[0].startswith("[batch="):
                 self._step = int(match[2])
         elif not self._has_lines and (match := _COMPOSER_BAR.search(line)) and int(match[1]) != self._bar_step:
@@ -131,5 +101,17 @@ class _Composer:
 
     def flush(self) -> Iterator[Record]:
         if self._values:
-            yield Record(self._step, self._values)
+            step = self._eval_step(self._step) if self._step_is_old and self._step is not None else self._step
+            yield Record(step, self._values)
             self._values = {}
+
+    def _eval_step(self, printed: int) -> int:
+        """The earliest step at which this eval can have run: after the evaluator's last, unless it is a copy of it."""
+        evaluator, text = next(iter(self._values)).rpartition("/")[0], repr(self._values)
+        last_printed, step, last_text = self._last_evals.get(evaluator, (None, 0, ""))
+        step = step + (text != last_text) if last_printed == printed else printed
+        self._last_evals[evaluator] = printed, step, text
+        if step > printed and not self._warned:
+            warn("The console gives no step for evals, so some are placed too early. Composer's FileLogger gives it.")
+            self._warned = True
+        return step
