@@ -1,5 +1,6 @@
 """The checks of a live run, for any trainer: all ranks reach the same findings, and each is said once."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -43,8 +44,20 @@ class Watch:
         self.should_stop = False
         self.vocab_size: int | None = None
 
-    def start(self, model: nn.Module, optimizer: Any, vocab_size: int | None, shift_labels: bool | None) -> None:
-        """``shift_labels`` is whether the model shifts the labels that it is given, or ``None`` if that is unknown."""
+    def start(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        vocab_size: int | None,
+        shift_labels: bool | None,
+        *,
+        own_loss: bool = False,
+    ) -> None:
+        """``shift_labels`` is whether the model shifts the labels that it is given, or ``None`` if that is unknown.
+
+        ``own_loss`` says that the user's code makes the loss, and may score fewer labels than a batch has.
+        """
+        self._own_loss = own_loss
         self._model, self._shift_labels, self.vocab_size = model, bool(shift_labels), vocab_size
         self._optimizer, self._untrained = optimizer, _untrained_rows(model)
         self.findings = []
@@ -124,11 +137,16 @@ class Watch:
             learning_rate=_learning_rate(self._optimizer),
             domain_tokens=sum((Counter(rank.domain_tokens) for rank in ranks), Counter()),
         )
+        findings = [finding for rank in ranks for finding in rank.findings]
+        domains = list(dict.fromkeys(name for rank in ranks for name in rank.broken_domains))
+        if self._own_loss and not domains and _may_be_an_empty_mean(step):
+            message = "The loss is NaN but its gradients are finite, as when it averages over no scored label."
+            evidence = {"grad_norm": step.grad_norm}
+            findings.append(Finding("no_supervised_tokens", "warning", message, evidence, step=step.step))
+            step = replace(step, loss=None, tokens=step.tokens if step.grad_norm else 0)
         self._series = self._series or Series(Run(vocab_size=self.vocab_size))
         self._series.add(step)
-        findings = [finding for rank in ranks for finding in rank.findings]
         findings += self._check_start_has_labels(step, sum(rank.rows for rank in ranks))
-        domains = list(dict.fromkeys(name for rank in ranks for name in rank.broken_domains))
         for finding in self._series.findings():
             if finding.code in ("huge_loss", "uniform_predictions") and not (self.vocab_size or step.tokens):
                 continue  # these compare with ln V, which means nothing for a regression
@@ -184,6 +202,11 @@ class Watch:
         if fatal and self.on_fatal == "raise":
             raise UnhealthyRunError([finding for finding in self.findings if finding.severity == "fatal"])
         self.should_stop |= bool(fatal) and self.on_fatal == "stop"
+
+
+def _may_be_an_empty_mean(step: Step) -> bool:
+    is_nan = step.loss is not None and math.isnan(step.loss)
+    return is_nan and bool(step.tokens) and step.grad_norm is not None and not broken(step.grad_norm)
 
 
 def _with_domains(finding: Finding, domains: list[str], present: int) -> Finding:

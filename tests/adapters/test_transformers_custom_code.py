@@ -87,7 +87,30 @@ class MasksThePrompt(Trainer):
         return super().compute_loss(model, {"input_ids": inputs.input_ids, "labels": labels}, *args, **kwargs)
 
 
-@pytest.mark.parametrize("kind", [WithReference, MasksThePrompt])
+class MasksAfterThePass(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(input_ids=inputs.input_ids)
+        inputs["labels"][:, :3] = -100
+        loss = unshifted_loss(outputs.logits[:, :-1], inputs["labels"][:, 1:])
+        return (loss, outputs) if return_outputs else loss
+
+
+class ReturnsNoLogits(WithReference):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+        loss = super().compute_loss(model, inputs, **kwargs)
+        return (loss, {}) if return_outputs else loss
+
+
+class ReferenceInTheStep(Trainer):
+    def training_step(self, model, inputs, *args, **kwargs):
+        with torch.no_grad(), model.lm_head.register_forward_hook(lambda _module, _args, logits: logits * 0):
+            self.compute_loss(model, inputs)
+        return super().training_step(model, inputs, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "kind", [WithReference, MasksThePrompt, MasksAfterThePass, ReturnsNoLogits, ReferenceInTheStep]
+)
 def test_the_pass_and_the_labels_that_made_the_loss_are_scored(tmp_path, kind):
     rows = samples(web=2)
     given = {"train_dataset": rows, "eval_dataset": rows, "data_collator": lambda batch: BatchEncoding(pad(batch))}
@@ -105,6 +128,45 @@ def test_two_passes_with_gradients_are_an_error(tmp_path):
     track_domains(run, DOMAINS)
     with pytest.raises(RuntimeError, match="which of 2 forward passes"):
         run.train()
+
+
+class TrimsTheMainPass(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        with torch.no_grad():
+            model(**inputs)
+        outputs = model(input_ids=inputs["input_ids"][:, :-1])
+        loss = unshifted_loss(outputs.logits, inputs["labels"][:, 1:])
+        return (loss, outputs) if return_outputs else loss
+
+
+@pytest.mark.parametrize(("method", "message"), [("train", "with gradients"), ("evaluate", "made the loss, if any")])
+def test_a_reference_never_stands_in_for_a_main_pass_that_cannot_be_scored(tmp_path, method, message):
+    run = trainer(tmp_path, kind=TrimsTheMainPass)
+    track_domains(run, DOMAINS)
+    with pytest.raises(RuntimeError, match=message):
+        getattr(run, method)()
+
+
+def test_a_loss_set_on_the_instance_is_not_taken_for_the_stock_one(tmp_path):
+    run = trainer(tmp_path, given={"train_dataset": SHIFTED})
+    run.compute_loss = lambda model, inputs, **_: unshifted_loss(model(**inputs).logits, inputs["labels"])
+    track_domains(run, DOMAINS)
+    with pytest.raises(ValueError, match="Pass `shift_labels"):
+        run.train()
+
+
+class ReversesRows(Trainer):
+    def _prepare_inputs(self, inputs):
+        return super()._prepare_inputs({key: value.flip(0) for key, value in inputs.items()})
+
+
+def test_rows_that_the_trainer_moves_keep_their_domain(tmp_path):
+    run = trainer(tmp_path, kind=ReversesRows, per_device_train_batch_size=4, per_device_eval_batch_size=7)
+    track_domains(run, DOMAINS)
+    found = watch_losses(run)
+    run.train()
+    assert train_logs(run) == expected_train_logs(found)
+    assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), rel=1e-5)
 
 
 class WeighsDomains(Trainer):
@@ -173,6 +235,41 @@ def test_rows_keep_their_domain_when_the_collator_changes_their_tokens(tmp_path,
     tracker = track_domains(run, DOMAINS)
     run.evaluate()
     assert [tracker.reports["eval"][name].tokens for name in ("web", "code")] == tokens
+
+
+PROMPT = torch.randint(20, 28, (60,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def web_and_code(folder, web, code, collator):
+    rows = [{"input_ids": web, "domain": "web"}, {"input_ids": code, "domain": "code"}]
+    run = trainer(folder, given={"eval_dataset": rows, "data_collator": collator})
+    tracker = track_domains(run, DOMAINS)
+    run.evaluate()
+    return [tracker.reports["eval"][name].tokens for name in ("web", "code")]
+
+
+def test_a_shared_prompt_does_not_hide_that_rows_were_swapped(tmp_path):
+    def swap(start):
+        return lambda features: as_rows([[28, 29, 31, *f["input_ids"][start:], 19] for f in features[::-1]])
+
+    web, code = [*PROMPT, *range(6)], [*PROMPT, *range(10, 18)]
+    assert web_and_code(tmp_path, web, code, swap(0)) == [69, 71]
+    with pytest.raises(ValueError, match="another sample's tokens"):
+        web_and_code(tmp_path, web, code, swap(1))
+
+
+def test_an_empty_document_beside_a_truncated_one_is_no_sign_of_another_order(tmp_path):
+    def keep_the_end(features):
+        return as_rows([f["input_ids"][:1] + f["input_ids"][1:][-5:] for f in features])
+
+    assert web_and_code(tmp_path, [29, *range(9)], [29], keep_the_end) == [5, 0]
+
+
+def test_a_sample_may_be_a_batch_of_one(tmp_path):
+    def join(features):
+        return dict.fromkeys(["input_ids", "labels"], torch.cat([feature["input_ids"] for feature in features]))
+
+    assert web_and_code(tmp_path, torch.tensor([[1, 2, 3]]), torch.tensor([[11, 12, 13]]), join) == [2, 2]
 
 
 def test_samples_cut_anew_into_as_many_rows_are_an_error(tmp_path):

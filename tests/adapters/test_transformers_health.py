@@ -13,6 +13,7 @@ from transformers import (
     AutoTokenizer,
     LlamaForCausalLM,
     LlamaForSequenceClassification,
+    Trainer,
     TrainerCallback,
     default_data_collator,
 )
@@ -127,6 +128,33 @@ def test_the_odd_empty_batch_is_no_reason_to_stop(tmp_path):
     given = {"train_dataset": rows, "callbacks": [health := HealthCallback("raise")]}
     trainer(tmp_path, given=given, per_device_train_batch_size=1, max_steps=16).train()
     assert [(finding.code, finding.severity) for finding in health.findings] == [("no_supervised_tokens", "warning")]
+
+
+class MasksFour(Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return model(inputs["input_ids"], labels=inputs["labels"].index_fill(1, torch.arange(4), -100)).loss
+
+
+@pytest.mark.parametrize(
+    ("lengths", "accumulation", "severity", "steps"),
+    [([4, 9, 9, 9], 1, "warning", 8), ([4, 9, 9, 9], 2, "warning", 8), ([4], 1, "fatal", 4)],
+)
+def test_a_batch_that_a_custom_loss_empties_is_no_data(tmp_path, lengths, accumulation, severity, steps):
+    rows = [{"input_ids": range(length), "labels": range(length)} for length in lengths]
+    given = {"train_dataset": rows, "callbacks": [health := HealthCallback("stop")]}
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": accumulation, "max_steps": 8}
+    assert trainer(tmp_path, kind=MasksFour, given=given, **sizes).train().global_step == steps
+    assert [(finding.code, finding.severity) for finding in health.findings] == [("no_supervised_tokens", severity)]
+
+
+def test_a_custom_loss_is_still_checked_for_real_faults(tmp_path):
+    rows = samples(web=8)
+    for code, data, scale in [("non_finite_loss", rows, math.inf), ("labels_already_shifted", shifted(rows), 1)]:
+        run = trainer(tmp_path, given={"train_dataset": data, "callbacks": [health := HealthCallback("stop")]})
+        run.compute_loss = lambda model, inputs, scale=scale, **_: model(**inputs).loss * scale * 0
+        track_domains(run, DOMAINS, shift_labels=True)
+        assert run.train().global_step == 1
+        assert (code, "fatal") in [(finding.code, finding.severity) for finding in health.findings]
 
 
 def test_each_run_has_findings_of_its_own(tmp_path):

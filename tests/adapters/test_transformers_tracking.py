@@ -159,6 +159,14 @@ def test_trl_with_lora_is_measured_from_its_fused_head(tmp_path, options):
     assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), rel=1e-5)
 
 
+def test_trl_with_label_smoothing_runs_two_passes_and_is_scored_without_it(tmp_path):
+    run = sft_trainer(tmp_path, label_smoothing_factor=0.1)
+    track_domains(run, DOMAINS)
+    assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), rel=1e-5)
+    run.train()
+    assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), rel=1e-5)
+
+
 def test_packing_that_loses_the_column_is_refused(tmp_path):
     with pytest.raises(ValueError, match="packing=False"):
         track_domains(sft_trainer(tmp_path, packing=True, max_length=16), DOMAINS)

@@ -66,7 +66,9 @@ class DomainCollator:
 
 
 def _as_list(tokens: Any) -> list[int]:
-    return [] if tokens is None else tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+    found = [] if tokens is None else tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+    # A tokenizer's `return_tensors` gives each sample as a batch of one.
+    return [token for row in found for token in row] if found and isinstance(found[0], list) else found
 
 
 def without_ids(batch: Mapping[str, Any]) -> Any:

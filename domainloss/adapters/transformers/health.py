@@ -47,7 +47,9 @@ class HealthCallback(TrainerCallback):
             wrap(trainer, "training_step", self._on_training_step)
             # The one place that is given each step's grad norm. It also comes before the checkpoint is saved.
             wrap(trainer, "_maybe_log_save_evaluate", self._after_step)
-        self._watch.start(trainer.model, trainer.optimizer, vocab_size(trainer.model), shifts_labels(trainer))
+        known, tracker = shifts_labels(trainer), getattr(trainer, ATTRIBUTE, None)
+        shifts = tracker._shift_labels if tracker else known
+        self._watch.start(trainer.model, trainer.optimizer, vocab_size(trainer.model), shifts, own_loss=known is None)
         self._step_is_open = False
 
     def on_train_end(

@@ -20,7 +20,7 @@ def is_stock(code: object) -> bool:
 
 
 def has_own_loss(trainer: Trainer) -> bool:
-    return trainer.compute_loss_func is not None or not is_stock(type(trainer).compute_loss)
+    return trainer.compute_loss_func is not None or not is_stock(trainer.compute_loss)
 
 
 def shifts_labels(trainer: Any) -> bool | None:

@@ -1,5 +1,6 @@
 """Tells from the tokens which sample each row of a collated batch came from."""
 
+from array import array
 from collections import Counter
 
 import torch
@@ -33,7 +34,9 @@ def _match_rows(rows: list[list[int]], tokens: list[list[int]], ids: list[int]) 
     if all(map(_overlap, rows, tokens)):
         return in_order
     overlaps = [[_overlap(row, sample) for sample in tokens] for row in rows]
-    if all(each[index] == max(each) for index, each in enumerate(overlaps)):
+    own = [each[index] for index, each in enumerate(overlaps)]
+    # A sample that fits its own row as well, such as a lone BOS, is no sign of another order.
+    if all(overlaps[row][sample] <= max(own[row], own[sample]) for row in in_order for sample in in_order):
         return in_order  # the collator changed or made the tokens, as for masked language modelling
     unused, order = set(in_order), []
     for each in overlaps:
@@ -48,9 +51,13 @@ def _match_rows(rows: list[list[int]], tokens: list[list[int]], ids: list[int]) 
 
 
 def _overlap(row: list[int], sample: list[int]) -> int:
-    """The tokens that they share, if the sample starts the row, follows its BOS, or ends it, perhaps truncated."""
+    """The tokens that they share, if the sample starts the row, follows its BOS, or ends it, perhaps truncated.
+
+    One that is too long to be there by chance may stand anywhere in the row.
+    """
     length = min(len(row), len(sample))
     shared = row[:length] == sample[:length] or row[-length:] == sample[-length:] or row[1 : length + 1] == sample
+    shared = shared or (len(sample) >= 2 * _RUN and array("q", sample).tobytes() in array("q", row).tobytes())
     return length if shared else 0
 
 
@@ -65,7 +72,9 @@ def _check_unmixed(rows: list[list[int]], tokens: list[list[int]], ids: list[int
                 for run in _runs(other):
                     owners.setdefault(run, set()).add(owner)
         runs = _runs(row)
-        if sum(domain not in owners[run] for run in runs if run in owners) > max(2, len(runs) // 4):
+        known = [owners[run] for run in runs if run in owners]
+        # A prompt that all samples share may be most of the row.
+        if sum(domain not in each for each in known) > max(2, min(len(runs) // 4, known.count({domain}))):
             raise ValueError(f"track_domains cannot tell the domains: a row has another sample's tokens. {_ADVICE}")
 
 

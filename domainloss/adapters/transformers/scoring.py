@@ -33,7 +33,7 @@ class Scorer:
 
         ``real``, shaped as ``ids``, is false for the samples that only even out the ranks.
         """
-        if (source := _source(outputs)) is None:
+        if (source := source_in(outputs)) is None:
             return None
         labels, ids = self._targets(inputs, ids, real)
         labels = labels.to(source.device)
@@ -45,7 +45,18 @@ class Scorer:
             losses, labels, ids = -source.detach(), labels[:, : source.shape[1]], ids[:, : source.shape[1]]
         else:
             return None
-        return Pass(losses, labels, ids, weakref.ref(source), source.requires_grad)
+        return Pass(losses, labels, ids, weakref.ref(source), _has_gradient(outputs))
+
+    def masked_later(self, scored: Pass, before: Any, inputs: Mapping[str, Any]) -> Tensor:
+        """The pass's labels, less those that were masked in ``inputs`` since its labels were ``before``."""
+        after = inputs.get("labels")
+        if before is None or not isinstance(after, Tensor) or after.shape != before.shape or "shift_labels" in inputs:
+            return scored.labels
+        changed = after != before.to(after.device)
+        masked = changed & (~changed | (after == -100)).all()  # any other change, such as a shift, is no mask
+        masked = torch.nn.functional.pad(masked[:, 1:], (0, 1)) if self._shifts else masked
+        masked = masked[:, : scored.labels.shape[1]].to(scored.labels.device)
+        return scored.labels.masked_fill(masked, -100) if masked.shape == scored.labels.shape else scored.labels
 
     def _targets(self, inputs: Mapping[str, Any], ids: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
         labels = inputs["labels"]
@@ -61,19 +72,6 @@ class Scorer:
         return labels.clone() if keep is None else labels.masked_fill(~keep.to(labels.device), -100), ids
 
 
-def main_pass(passes: list[Pass], returned: Any) -> Pass:
-    """The pass that made the loss, where ``compute_loss`` also ran a reference, such as with adapters off."""
-    source = _source(returned[1]) if isinstance(returned, tuple) else None
-    found = [each for each in passes if source is not None and each.source() is source]
-    found = found or [each for each in passes if each.with_gradient] or passes
-    if len(found) > 1:
-        raise RuntimeError(
-            f"track_domains cannot tell which of {len(found)} forward passes over a batch made the loss. Run the "
-            "others under `torch.no_grad()`, and have `compute_loss` return the outputs of the main one."
-        )
-    return found[0]
-
-
 def _check_labels_are_the_inputs(inputs: Mapping[str, Any]) -> None:
     """Any loss has to shift such labels. With others, a guess could give a wrong number."""
     tokens, labels = inputs.get("input_ids"), inputs["labels"]
@@ -84,13 +82,19 @@ def _check_labels_are_the_inputs(inputs: Mapping[str, Any]) -> None:
         )
 
 
-def _source(outputs: Any) -> Tensor | None:
+def source_in(outputs: Any) -> Tensor | None:
     """The logits, or else the labels' log-probabilities."""
     values = (outputs,) if isinstance(outputs, Tensor) else outputs if isinstance(outputs, tuple) else ()
     for value, ndim in [(_field(outputs, "logits"), 3), *((v, 3) for v in values), (_field(outputs, "log_probs"), 2)]:
         if isinstance(value, Tensor) and value.ndim == ndim:
             return value
     return None
+
+
+def _has_gradient(outputs: Any) -> bool:
+    """A model may return its logits detached, beside its loss."""
+    values = outputs if isinstance(outputs, tuple) else (source_in(outputs), _field(outputs, "loss"))
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
 def _field(outputs: Any, name: str) -> Any:

@@ -13,9 +13,11 @@ from transformers import Trainer
 from domainloss._checks import listed
 from domainloss._warnings import Backoff
 from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator, without_ids
+from domainloss.adapters.transformers.main_pass import MainPass
 from domainloss.adapters.transformers.models import has_own_loss, is_stock, shifts_labels
 from domainloss.adapters.transformers.patching import wrap
-from domainloss.adapters.transformers.scoring import Pass, Scorer, main_pass
+from domainloss.adapters.transformers.rows import samples_of
+from domainloss.adapters.transformers.scoring import Pass, Scorer
 from domainloss.adapters.transformers.set_up import check_set_up
 from domainloss.metrics import DomainCrossEntropy, Report
 from domainloss.metrics.domains import Domains
@@ -55,6 +57,23 @@ class _EvalLoop:
     predicting: bool
 
 
+@dataclass(frozen=True)
+class _Batch:
+    """As a step was given it. ``real`` is false for the samples that only even out the ranks."""
+
+    metric: DomainCrossEntropy
+    tokens: Any
+    ids: Tensor
+    real: Tensor | None
+
+    def aligned_with(self, tokens: Any) -> tuple[Tensor, Tensor | None]:
+        """``ids`` and ``real``, following any rows that a subclass moved on the way to ``compute_loss``."""
+        if self.ids.ndim > 1 or _same(tokens, self.tokens):
+            return self.ids, self.real
+        order = samples_of(tokens, self.tokens.tolist(), self.ids.tolist())
+        return self.ids[order], None if self.real is None else self.real[order]
+
+
 class DomainTracker:
     """What ``track_domains`` returns.
 
@@ -67,9 +86,12 @@ class DomainTracker:
         self._trainer, self._domains, self._key = trainer, domains, domain_key
         self._train = DomainCrossEntropy(domains.names)
         self._sums_at_last_step: Tensor | None = None
-        self._scorer = Scorer(shifts_labels(trainer) if shift_labels is None else shift_labels)
+        self._shift_labels = shifts_labels(trainer) if shift_labels is None else shift_labels
+        self._scorer = Scorer(self._shift_labels)
+        self._main_pass = MainPass(is_stock(trainer.compute_loss))
+        self._may_mask = has_own_loss(trainer)
         self._backoff = Backoff()
-        self._batch: tuple[DomainCrossEntropy, Tensor, Tensor | None] | None = None
+        self._batch: _Batch | None = None
         self._loop: _EvalLoop | None = None
 
         collator = trainer.data_collator
@@ -111,14 +133,15 @@ class DomainTracker:
             )
         if not isinstance(inputs.get("labels"), Tensor) or inputs["labels"].ndim != 2:
             raise ValueError(f"track_domains needs 'labels' with one per token, but the batch has {listed(inputs)}.")
-        self._batch = metric, inputs[IDS_KEY], real
+        self._batch = _Batch(metric, inputs.get("input_ids"), inputs[IDS_KEY], real)
         try:
             yield without_ids(inputs)
             if self._batch is not None:
                 raise RuntimeError(
                     "track_domains got neither logits nor per-token values for every position of a batch. It needs "
-                    "`compute_loss` to call the model on the whole batch. Turn off a fused head that returns no "
-                    "logits (Liger: `use_liger_kernel=False`); prompt tuning and generation are not supported."
+                    "`compute_loss` to call the model on the whole batch as it is, with gradients in training. Turn "
+                    "off a fused head that returns no logits (Liger: `use_liger_kernel=False`); prompt tuning and "
+                    "generation are not supported."
                 )
         finally:
             self._batch = None
@@ -126,9 +149,10 @@ class DomainTracker:
     def _on_compute_loss(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._batch is None:
             return original(model, without_ids(inputs), *args, **kwargs)
-        metric, ids, real = self._batch
+        metric, (ids, real) = self._batch.metric, self._batch.aligned_with(inputs.get("input_ids"))
         batch = dict(inputs)  # the Trainer may take the labels out
         passes: list[Pass] = []
+        labels_then: dict[int, Tensor] = {}
 
         def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
             seen, expected = given.get("input_ids", next(iter(positional), None)), batch.get("input_ids")
@@ -136,12 +160,14 @@ class DomainTracker:
             latest = {key: value for key, value in [*inputs.items(), *given.items()] if isinstance(value, Tensor)}
             if _same(seen, expected) and (found := self._scorer.score(batch | latest, outputs, ids, real)):
                 passes.append(found)
+                if self._may_mask and isinstance(inputs.get("labels"), Tensor):
+                    labels_then[id(found)] = inputs["labels"].clone()
 
         with model.register_forward_hook(on_forward, with_kwargs=True):
             returned = original(model, inputs, *args, **kwargs)
-        if passes:
-            main = main_pass(passes, returned)
-            metric.update_losses(main.losses, main.labels, main.domain_ids)
+        if main := self._main_pass.among(passes, returned, training=metric is self._train):
+            labels = self._scorer.masked_later(main, labels_then.get(id(main)), inputs)
+            metric.update_losses(main.losses, labels, main.domain_ids)
             self._batch = None
         return returned
 
