@@ -46,8 +46,8 @@ class Course:
     """One domain over time. Keys, and the members of ``held`` and ``limited``, are steps.
 
     A loss of ``None`` is no data, and NaN or infinity is a broken loss. Both leave a gap, and each has its own mark.
-    A proportion holds from its step until the next. ``former_targets`` has each target before ``target``, under
-    the step that replaced it.
+    A proportion holds from its step until the next. So does each of ``targets``, which is needed only where
+    ``target`` did not hold throughout; the first holds from the start.
     """
 
     loss: Mapping[int, float | None] = field(default_factory=dict)
@@ -55,15 +55,14 @@ class Course:
     target: float | None = None
     held: Collection[int] = ()
     limited: Collection[int] = ()
-    former_targets: Mapping[int, float] = field(default_factory=dict)
+    targets: Mapping[int, float] = field(default_factory=dict)
 
     def distances(self) -> dict[int, float | None]:
         """Each loss minus the target of its time."""
         if self.target is None:
             return {}
-        changes = sorted(self.former_targets)
-        targets = [*(self.former_targets[step] for step in changes), self.target]
-        return {s: None if v is None else v - targets[bisect_right(changes, s)] for s, v in self.loss.items()}
+        steps, targets = zip(*sorted(self.targets.items() or [(0, self.target)]), strict=True)
+        return {s: None if v is None else v - targets[bisect_right(steps, s, lo=1) - 1] for s, v in self.loss.items()}
 
 
 def check_output(path: Path) -> None:

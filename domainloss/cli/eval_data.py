@@ -102,12 +102,12 @@ def _mds(path: Path, only: Sequence[str] | None, token_dtype: str, scratch: str)
     require("reading MDS folders", streaming="streaming")
     from domainloss.adapters.streaming.opening import merged_domains, open_domains
 
+    folders = [] if _is_one_mds(path) else domain_names(path, only)
     # As their own `local`, compressed shards would be unpacked into the user's folders.
-    single = _is_one_mds(path)
-    compressed = not single and any(any((path / name).glob("**/*.mds.*")) for name in domain_names(path, only))
+    compressed = any(any((path / name).glob("**/*.mds.*")) for name in folders)
     local, remote = (scratch, path) if compressed else (str(path), None)
     with blaming(path, OSError, RuntimeError):
-        names = (only or merged_domains(path, token_dtype)) if single else domain_names(path, only)
+        names = folders or only or merged_domains(path, token_dtype)
         datasets: dict[str, Any] = open_domains(local, names, remote=remote, token_dtype=token_dtype)
 
     def documents() -> Iterator[Document]:

@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 from domainloss._checks import listed
@@ -162,5 +161,4 @@ def _series(log: _Collected, losses: _Table, name: str, targets: dict[int, float
     for step in held | limited:
         if place := bisect.bisect_right(steps, step):
             shares[step] = shares[steps[place - 1]]
-    former = {step: old for (_, old), (step, new) in pairwise(targets.items()) if new != old}
-    return Course(losses.course(name), shares, targets[max(targets)] if targets else None, held, limited, former)
+    return Course(losses.course(name), shares, targets[max(targets)] if targets else None, held, limited, targets)

@@ -9,6 +9,7 @@ from torch import Tensor
 _ADVICE = "Use a collator that gives one row per sample, or that joins whole samples in order."
 _SPECIAL_TOKENS = 3  # BOS, EOS and padding
 _RUN = 4
+_TOKEN = 8  # bytes
 
 
 def samples_of(rows: Tensor, tokens: list[list[int]], ids: list[int]) -> Tensor:
@@ -31,9 +32,11 @@ def samples_of(rows: Tensor, tokens: list[list[int]], ids: list[int]) -> Tensor:
 def _match_rows(rows: list[list[int]], tokens: list[list[int]], ids: list[int]) -> list[int]:
     """Rows are in the samples' order unless their tokens show otherwise, as when a collator sorts by length."""
     in_order = list(range(len(rows)))
-    if all(map(_overlap, rows, tokens)):
+    # As bytes, which are quick to search: each row may have to be compared with each sample.
+    made, given = ([array("d", each).tobytes() for each in lists] for lists in (rows, tokens))
+    if all(map(_overlap, made, given)):
         return in_order
-    overlaps = [[_overlap(row, sample) for sample in tokens] for row in rows]
+    overlaps = [[_overlap(row, sample) for sample in given] for row in made]
     own = [each[index] for index, each in enumerate(overlaps)]
     # A sample that fits its own row as well, such as a lone BOS, is no sign of another order.
     if all(overlaps[row][sample] <= max(own[row], own[sample]) for row in in_order for sample in in_order):
@@ -50,14 +53,14 @@ def _match_rows(rows: list[list[int]], tokens: list[list[int]], ids: list[int]) 
     return order
 
 
-def _overlap(row: list[int], sample: list[int]) -> int:
-    """The tokens that they share, if the sample starts the row, follows its BOS, or ends it, perhaps truncated.
+def _overlap(row: bytes, sample: bytes) -> int:
+    """The bytes that they share, if the sample starts the row, follows its BOS, or ends it, perhaps truncated.
 
     One that is too long to be there by chance may stand anywhere in the row.
     """
     length = min(len(row), len(sample))
-    shared = row[:length] == sample[:length] or row[-length:] == sample[-length:] or row[1 : length + 1] == sample
-    shared = shared or (len(sample) >= 2 * _RUN and array("q", sample).tobytes() in array("q", row).tobytes())
+    shared = row[:length] == sample[:length] or row[-length:] == sample[-length:] or row.startswith(sample, _TOKEN)
+    shared = shared or (len(sample) >= 2 * _RUN * _TOKEN and sample in row)
     return length if shared else 0
 
 

@@ -15,13 +15,17 @@ from domainloss.metrics.overwritten import check_not_overwritten
 
 @dataclass(frozen=True)
 class Pass:
-    """Each position's loss, with the label and the domain that it was scored against."""
+    """Each position's loss, with the label and the domain that it was scored against.
+
+    ``batch_labels`` is a copy of the batch's labels at the time, where a custom loss may go on to mask them.
+    """
 
     losses: Tensor
     labels: Tensor
     domain_ids: Tensor
     source: "weakref.ref[Tensor]"
     with_gradient: bool
+    batch_labels: Tensor | None = None
 
 
 class Scorer:
@@ -47,14 +51,14 @@ class Scorer:
             return None
         return Pass(losses, labels, ids, weakref.ref(source), _has_gradient(outputs))
 
-    def masked_later(self, scored: Pass, before: Any, inputs: Mapping[str, Any]) -> Tensor:
-        """The pass's labels, less those that were masked in ``inputs`` since its labels were ``before``."""
-        after = inputs.get("labels")
+    def masked_later(self, scored: Pass, inputs: Mapping[str, Any]) -> Tensor:
+        """The pass's labels, less those that were masked in ``inputs`` after it."""
+        before, after = scored.batch_labels, inputs.get("labels")
         if before is None or not isinstance(after, Tensor) or after.shape != before.shape or "shift_labels" in inputs:
             return scored.labels
         changed = after != before.to(after.device)
         masked = changed & (~changed | (after == -100)).all()  # any other change, such as a shift, is no mask
-        masked = torch.nn.functional.pad(masked[:, 1:], (0, 1)) if self._shifts else masked
+        masked = _shifted(masked, False) if self._shifts else masked
         masked = masked[:, : scored.labels.shape[1]].to(scored.labels.device)
         return scored.labels.masked_fill(masked, -100) if masked.shape == scored.labels.shape else scored.labels
 
@@ -67,9 +71,13 @@ class Scorer:
         keep = None if real is None else real.to(labels.device).reshape(len(labels), -1)
         if self._shifts:
             given = inputs.get("shift_labels")
-            labels = given if given is not None else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+            labels = given if given is not None else _shifted(labels, -100)
             ids, keep = at_targets(ids), None if keep is None else at_targets(keep)
         return labels.clone() if keep is None else labels.masked_fill(~keep.to(labels.device), -100), ids
+
+
+def _shifted(values: Tensor, last: int) -> Tensor:
+    return torch.nn.functional.pad(values[:, 1:], (0, 1), value=last)
 
 
 def _check_labels_are_the_inputs(inputs: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -152,22 +152,20 @@ class DomainTracker:
         metric, (ids, real) = self._batch.metric, self._batch.aligned_with(inputs.get("input_ids"))
         batch = dict(inputs)  # the Trainer may take the labels out
         passes: list[Pass] = []
-        labels_then: dict[int, Tensor] = {}
 
         def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
             seen, expected = given.get("input_ids", next(iter(positional), None)), batch.get("input_ids")
             # A subclass may have masked more labels since.
             latest = {key: value for key, value in [*inputs.items(), *given.items()] if isinstance(value, Tensor)}
             if _same(seen, expected) and (found := self._scorer.score(batch | latest, outputs, ids, real)):
-                passes.append(found)
                 if self._may_mask and isinstance(inputs.get("labels"), Tensor):
-                    labels_then[id(found)] = inputs["labels"].clone()
+                    found = replace(found, batch_labels=inputs["labels"].clone())
+                passes.append(found)
 
         with model.register_forward_hook(on_forward, with_kwargs=True):
             returned = original(model, inputs, *args, **kwargs)
         if main := self._main_pass.among(passes, returned, training=metric is self._train):
-            labels = self._scorer.masked_later(main, labels_then.get(id(main)), inputs)
-            metric.update_losses(main.losses, labels, main.domain_ids)
+            metric.update_losses(main.losses, self._scorer.masked_later(main, inputs), main.domain_ids)
             self._batch = None
         return returned
 

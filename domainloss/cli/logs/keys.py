@@ -10,7 +10,7 @@ from domainloss.cli.logs.record import Record
 _COMPOSER = re.compile(r"metrics/([^/]+)/(.+)_(LanguageCrossEntropy|tokens|weight)")
 _MIXING = re.compile(r"mixing/(.+)_(proportion|target|held|limited)")
 _TRAINER = re.compile(r"(?!metrics/|loss/)(?:(train|val)/|(eval|test)[/_])?(.+)_loss")
-_NOT_DOMAINS = ("train", "eval", "val", "test", "aux", "total", "target")
+_NOT_DOMAINS = frozenset(["train", "eval", "val", "test", "aux", "total", "target"])
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,14 @@ def domain_values(record: Record, wanted: Sequence[str]) -> Iterator[tuple[Key, 
     # Only its `eval_a_runtime` shows that the Trainer's `eval_a_web_loss` is the domain web in the eval set a.
     timed = (text.removesuffix("_runtime") for text in record.values if text.endswith("_runtime"))
     evals = tuple(sorted((name for name in timed if name.startswith(("eval", "test"))), key=len, reverse=True))
+    reserved = _NOT_DOMAINS.difference(wanted)
     for text, value in record.values.items():
-        if key := _key(text, evals, tuple(wanted)):
+        if key := _key(text, evals, reserved):
             yield key, value
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _key(text: str, evals: tuple[str, ...], wanted: tuple[str, ...]) -> Key | None:
+def _key(text: str, evals: tuple[str, ...], reserved: frozenset[str]) -> Key | None:
     if match := _COMPOSER.fullmatch(text):
         kind = {"LanguageCrossEntropy": "loss", "tokens": "tokens", "weight": "proportion"}[match[3]]
         return Key(kind, match[2], match[1])
@@ -44,4 +45,4 @@ def _key(text: str, evals: tuple[str, ...], wanted: tuple[str, ...]) -> Key | No
     domain, label = match[3], match[1] or match[2] or "train"
     if prefix := next((name for name in evals if text.startswith(f"{name}_")), None):
         domain, label = text[len(prefix) + 1 : -len("_loss")], prefix.replace("/", "_", 1)
-    return Key("loss", domain, label) if domain and (domain in wanted or domain not in _NOT_DOMAINS) else None
+    return Key("loss", domain, label) if domain and domain not in reserved else None
