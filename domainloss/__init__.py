@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from domainloss._warnings import DomainLossWarning
     from domainloss.data import EvalLoader, MixtureLoader
-    from domainloss.kernels import token_losses
+    from domainloss.kernels import linear_token_losses, token_losses
     from domainloss.metrics import DomainCrossEntropy, DomainResult, Report, RunningLoss
     from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule, fit_target_loss
 
@@ -26,6 +26,7 @@ __all__ = [
     "Rule",
     "RunningLoss",
     "fit_target_loss",
+    "linear_token_losses",
     "token_losses",
 ]
 

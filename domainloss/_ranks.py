@@ -48,12 +48,31 @@ def sum_over_ranks(values: Tensor, group: Any = None) -> Tensor:
     return total.to(values.device, copy=True)
 
 
+def stack_over_ranks(values: Tensor, group: Any) -> Tensor:
+    """Every rank's ``values``, as ``[ranks, ...]``, in one all-reduce. On NCCL they never leave their device."""
+    here, count = world(group), values.numel()
+    slots = values.new_zeros(1 << (here.size * count).bit_length())  # a power of two, so that few buffers are kept
+    slots[here.rank * count : (here.rank + 1) * count] = values.flatten()
+    if values.is_cuda and "cuda:nccl" in dist.get_backend_config(group):
+        dist.all_reduce(slots, group=group)
+    else:
+        slots = sum_over_ranks(slots, group)
+    return slots[: here.size * count].view(here.size, *values.shape)
+
+
+def global_ranks(group: Any = None) -> list[int]:
+    return list(range(dist.get_world_size())) if group is None else dist.get_process_group_ranks(group)
+
+
 def from_first_rank(value: T, group: Any = None) -> T:
     return cast(T, from_all_ranks(value if not is_distributed() or dist.get_rank(group) == 0 else None, group)[0])
 
 
 def from_all_ranks(value: T, group: Any = None) -> list[T]:
-    """In two sums. torch's own object collectives make short-lived tensors: see `_lasting_buffer`."""
+    """Gathers objects with two all-reduces: lengths, then bytes.
+
+    torch's own object collectives make short-lived tensors: see `_lasting_buffer`.
+    """
     if not is_distributed() or dist.get_world_size(group) == 1:
         return [value]
     here, pickled = world(group), pickle.dumps(value)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -13,13 +14,16 @@ from torch import Tensor
 from domainloss._extras import require
 from domainloss._warnings import warn
 from domainloss.kernels import (
+    partials,
     threads,  # noqa: F401 - must see every fork, also one before the Numba backend is loaded
     torch_backend,
 )
 from domainloss.kernels.checks import LOGIT_DTYPES, check_backend
-from domainloss.kernels.layout import Column
+from domainloss.kernels.layout import Column, Partial
 
 _OLDEST_TRITON = (3, 3)
+_PLAIN = (Tensor, torch.nn.Parameter)
+_is_functional, _is_wrapped = torch._is_functional_tensor, torch._C._functorch.is_functorch_wrapped_tensor
 
 # There is no lock: two threads may both probe, which is harmless, but a lock held across a fork is a hang.
 _resolved: dict[tuple[str, torch.device], str] = {}
@@ -59,9 +63,29 @@ def resolve_backend(backend: str, device: torch.device | str) -> str:
         return "torch"
 
 
+@cache
 def load(name: str) -> ModuleType:
-    """The module of a backend, with its ``token_losses`` and ``accumulate``."""
+    """The module of a backend, with its ``token_losses``, ``partial_sums`` and ``accumulate``."""
     return import_module(f"domainloss.kernels.{name}_backend")
+
+
+def for_tensors(backend: str, *tensors: Tensor) -> ModuleType:
+    """The module of the backend that can read these tensors, which are on one device."""
+    for tensor in tensors:
+        if not _is_plain(tensor):
+            if backend in ("auto", "torch"):
+                return torch_backend
+            raise TypeError(
+                f"backend {backend!r} reads memory directly, and got a {type(tensor).__name__} whose memory may "
+                "not hold its values; expected a plain tensor, or backend 'auto' or 'torch'"
+            )
+    device = tensors[0].device
+    return load(_resolved.get((backend, device)) or resolve_backend(backend, device))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the memory at ``data_ptr()`` holds the tensor's values."""
+    return type(tensor) in _PLAIN and not (_is_functional(tensor) or _is_wrapped(tensor) or tensor.is_neg())
 
 
 def _has_recent_triton() -> bool:
@@ -108,13 +132,18 @@ def _results(kernels: ModuleType, device: torch.device) -> Iterator[Tensor]:
         losses = torch.empty(2, 3, dtype=torch.float32, device=device)
         kernels.token_losses(logits.to(dtype), labels, losses, -100, False)
         yield losses
+    targets = partials.targets_of(labels, -100, False)
+    slices = torch.empty(2, len(Partial), 2, 3, dtype=torch.float32, device=device)
+    for out, first, end in zip(slices, (0, 2501), (2501, vocab_size), strict=True):
+        kernels.partial_sums(logits[..., first:end], targets, out, first)
+    yield partials.losses(partials.merged(slices), targets, vocab_size)
     sums = torch.zeros(3, len(Column), dtype=torch.float64, device=device)
-    kernels.accumulate(sums, losses, labels, domain_ids, labels, vocab_size, -100)
+    kernels.accumulate(sums, losses, labels, domain_ids, labels, None, vocab_size, -100, False)
     yield sums
-    # Long rows and many domains take other paths.
+    # Long rows, packed rows and many domains take other paths.
     steps = torch.arange(600, device=device).view(2, 300)
     sums = torch.zeros(131, len(Column), dtype=torch.float64, device=device)
-    kernels.accumulate(sums, steps.float(), steps, steps % 131, None, 599, -100)
+    kernels.accumulate(sums, steps.float(), steps, steps % 131, None, steps // 170, 599, -100, True)
     yield sums
 
 

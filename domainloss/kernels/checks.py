@@ -1,12 +1,13 @@
 """Validation of arguments. It reads shapes and types only, so it never waits for a device."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
 BACKENDS = ("auto", "triton", "numba", "torch")
 LOGIT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_NUMBERS = (int, float)  # torch.compile cannot trace a union of types
 _INTEGER_NAMES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _INTEGER_DTYPES = tuple(getattr(torch, name) for name in _INTEGER_NAMES if hasattr(torch, name))
 
@@ -24,32 +25,44 @@ def check_labels(labels: Tensor) -> None:
     _check_dense("labels", labels)
     if labels.dtype not in _INTEGER_DTYPES:
         raise TypeError(f"labels has dtype {labels.dtype}; expected token ids of an integer dtype, such as torch.int64")
-    _check_whole("labels", labels)
 
 
-def check_logits(logits: Tensor, labels: Tensor) -> None:
-    """Raise unless ``logits`` is ``[..., vocabulary]`` and ``labels`` is ``[...]``, on one device."""
-    _check_dense("logits", logits)
-    if logits.dtype not in LOGIT_DTYPES:
-        raise TypeError(f"logits has dtype {logits.dtype}; expected torch.float32, torch.bfloat16 or torch.float16")
-    if logits.ndim == 0 or logits.shape[-1] == 0:
-        raise ValueError(f"logits has shape {tuple(logits.shape)}; expected [..., vocabulary], with 1 entry or more")
-    if is_distributed(logits):
-        sharded: Any = logits
-        if any(getattr(placement, "dim", None) in (-1, logits.ndim - 1) for placement in sharded.placements):
-            raise ValueError(
-                f"logits is a DTensor sharded over the vocabulary ({sharded.placements}); expected whole rows. "
-                "Compute the token losses with your parallel cross-entropy and pass them to update_losses"
-            )
-    _check_whole("logits", logits)
-    check_labels(labels)
-    if logits.shape[:-1] != labels.shape:
+def check_logits(logits: Tensor, labels: Tensor, *, sliced: bool = False) -> None:
+    """Raise unless ``logits`` is ``[..., vocabulary]`` and ``labels`` is ``[...]``. A rank's slice may be empty."""
+    _check_floats("logits", logits)
+    shape = logits.shape
+    if not shape or not (shape[-1] or sliced):
+        raise ValueError(f"logits has shape {tuple(shape)}; expected [..., vocabulary], with 1 entry or more")
+    _check_one_label_per_row("logits", logits, labels)
+
+
+def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *, sliced: bool) -> None:
+    """Raise unless ``hidden @ weight.T + bias`` gives a row of logits for each label."""
+    _check_floats("hidden", hidden)
+    if hidden.ndim == 0:
+        raise ValueError("hidden has shape (); expected [..., features]")
+    _check_one_label_per_row("hidden", hidden, labels)
+    _check_floats("weight", weight)
+    _check_device("weight", weight, "hidden", hidden)
+    if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1] or not (len(weight) or sliced):
         raise ValueError(
-            f"labels has shape {tuple(labels.shape)}; expected {tuple(logits.shape[:-1])}, "
-            f"one label for each row of logits, which has shape {tuple(logits.shape)}"
+            f"weight has shape {tuple(weight.shape)}; expected [vocabulary, {hidden.shape[-1]}], as in nn.Linear, "
+            f"for hidden of shape {tuple(hidden.shape)}"
         )
-    if logits.device != labels.device:
-        raise ValueError(f"labels is on {labels.device}; expected {logits.device}, where logits is")
+    if bias is not None:
+        _check_floats("bias", bias)
+        _check_device("bias", bias, "hidden", hidden)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({len(weight)},), one per row of weight")
+
+
+def check_scaling(scale: float, softcap: float | None) -> None:
+    """Raise unless both are plain finite numbers, and the cap, if any, is positive."""
+    for name, value, low in (("scale", scale, -math.inf), ("softcap", 1.0 if softcap is None else softcap, 0)):
+        if isinstance(value, bool) or not isinstance(value, _NUMBERS):
+            raise TypeError(f"{name} is a {type(value).__name__}; expected a float")
+        if not low < value < math.inf:
+            raise ValueError(f"{name} is {value}; expected a finite number{', above 0, or None' if low == 0 else ''}")
 
 
 def check_options(labels: Tensor, ignore_index: int, shift_labels: bool) -> None:
@@ -64,11 +77,6 @@ def check_options(labels: Tensor, ignore_index: int, shift_labels: bool) -> None
         raise ValueError("labels has shape (); expected [..., length], since shift_labels is set")
 
 
-def is_distributed(tensor: Tensor) -> bool:
-    """Whether this is a DTensor, whose module is slow to import and has moved between releases of torch."""
-    return type(tensor) is not Tensor and hasattr(tensor, "placements") and hasattr(tensor, "to_local")
-
-
 def _check_dense(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
@@ -76,9 +84,22 @@ def _check_dense(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} is a {'nested' if tensor.is_nested else tensor.layout} tensor; expected a dense one")
 
 
-def _check_whole(name: str, tensor: Any) -> None:
-    if is_distributed(tensor) and not all(placement.is_replicate() for placement in tensor.placements):
+def _check_floats(name: str, tensor: Tensor) -> None:
+    _check_dense(name, tensor)
+    if tensor.dtype not in LOGIT_DTYPES:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected torch.float32, torch.bfloat16 or torch.float16")
+
+
+def _check_one_label_per_row(name: str, rows: Tensor, labels: Tensor) -> None:
+    check_labels(labels)
+    if rows.shape[:-1] != labels.shape:
         raise ValueError(
-            f"{name} is a DTensor placed as {tensor.placements}; expected a replicated or a plain tensor. "
-            "Pass to_local() of a shard of rows, or full_tensor() of partial sums"
+            f"labels has shape {tuple(labels.shape)}; expected {tuple(rows.shape[:-1])}, "
+            f"one label for each row of {name}, which has shape {tuple(rows.shape)}"
         )
+    _check_device("labels", labels, name, rows)
+
+
+def _check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} is on {tensor.device}; expected {other.device}, where {other_name} is")

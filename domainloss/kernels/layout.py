@@ -1,14 +1,14 @@
-"""The table of sums that every backend adds to.
+"""What every backend writes: the table of sums, and the partial sums of a slice of the vocabulary.
 
-It is float64, with one row per domain and a last row of fault counts. Every entry is additive, so batches, ranks and
-roll-ups all combine by addition. The order of the columns is part of the stored metric state.
+The table is float64, with one row per domain and a last row of fault counts. Every entry is additive, so batches, ranks
+and roll-ups all combine by addition. The order of the columns is part of the stored metric state.
 """
 
 from enum import IntEnum
 
 
 class Column(IntEnum):
-    """Columns of a domain's row. S and n are the loss sum and token count of one domain within one row of a batch."""
+    """Columns of a domain's row. S and n are the loss sum and token count of one domain within one sequence."""
 
     LOSS = 0  # sum of S; a non-finite token loss adds 0 here and 1 to NON_FINITE_TOKENS
     TOKENS = 1  # sum of n, non-finite tokens included
@@ -27,3 +27,14 @@ class Fault(IntEnum):
     LABEL = 0  # negative, or not below the vocabulary size where that is known
     DOMAIN_ID = 1
     NUM_BYTES = 2  # negative
+
+
+class Partial(IntEnum):
+    """The three float32 numbers per token to which a slice of the vocabulary reduces."""
+
+    PICKED = 0  # the label's logit, or 0 if the label is in another slice
+    PEAK = 1  # finite unless a logit is +inf or NaN, and no logit is above it
+    OTHERS = 2  # sum of exp(logit - PEAK) without the label, whose term of 1 would round away a small loss
+
+
+IGNORED = -(2**63)  # the target of a token whose logits need not be read

@@ -20,7 +20,7 @@ from numba.np.numpy_support import carray
 from torch import Tensor
 
 from domainloss.kernels import threads
-from domainloss.kernels.layout import Column, Fault
+from domainloss.kernels.layout import IGNORED, Column, Fault, Partial
 
 _FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
 _FORMATS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
@@ -40,19 +40,28 @@ _FLOATS, _INTS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
 
 def token_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int, shift_labels: bool) -> None:
     """Fill ``out``, on as many threads as torch uses."""
-    _, length, vocab_size = logits.shape
     targets = _array(labels, torch.int64)
     if shift_labels:
         targets[:, :-1], targets[:, -1] = targets[:, 1:].copy(), ignore_index
+    _fill(logits, targets, out, ignore_index, 0, partial=False)
+
+
+def partial_sums(logits: Tensor, targets: Tensor, out: Tensor, first: int) -> None:
+    """Fill ``out``, ``[3, rows, length]``, from the slice of the vocabulary that starts at entry ``first``."""
+    _fill(logits, _array(targets, torch.int64), out, IGNORED, first, partial=True)
+
+
+def _fill(logits: Tensor, targets: Any, out: Tensor, ignored: int, first: int, *, partial: bool) -> None:
+    rows, length, width = logits.shape
     # Threads share out the scored tokens alone, so ignored ones cost them nothing.
-    tokens = (targets.ravel() != ignore_index).nonzero()[0].astype(np.int64, copy=False)
-    targets, losses = targets.take(tokens), np.zeros(labels.shape, np.float32)
+    tokens = (targets.ravel() != ignored).nonzero()[0].astype(np.int64, copy=False)
+    columns, results = targets.take(tokens) - first, np.zeros(out.shape, np.float32)
     layout = (logits.data_ptr(), *(stride * logits.element_size() for stride in logits.stride()))
-    addresses = (array.ctypes.data for array in (tokens, targets, losses))
-    job = np.array([0, *layout, length, vocab_size, _FORMATS[logits.dtype], len(tokens), *addresses], np.int64)
-    count = min(torch.get_num_threads(), len(tokens) * vocab_size // _LOGITS_PER_THREAD)
-    threads.run(_fill_losses.ctypes, job.ctypes.data, count, owners=(job, logits, tokens, targets, losses))
-    out.numpy()[...] = losses
+    sizes = (rows, length, width, _FORMATS[logits.dtype], len(tokens), partial)
+    job = np.array([0, *layout, *sizes, *(array.ctypes.data for array in (tokens, columns, results))], np.int64)
+    count = min(torch.get_num_threads(), len(tokens) * width // _LOGITS_PER_THREAD)
+    threads.run(_fill_results.ctypes, job.ctypes.data, count, owners=(job, logits, tokens, columns, results))
+    out.numpy()[...] = results
 
 
 def accumulate(
@@ -61,23 +70,27 @@ def accumulate(
     labels: Tensor,
     domain_ids: Tensor,
     num_bytes: Tensor | None,
+    sequence_ids: Tensor | None,
     vocab_size: int | None,
     ignore_index: int,
+    shift_labels: bool,
 ) -> None:
     """Add to ``sums``, in one thread: there is next to no work, and the order must be fixed."""
-    targets = _array(labels, torch.int64)
-    batch = np.zeros(sums.shape)
+    targets, batch = _array(labels, torch.int64), np.zeros(sums.shape)
     _add_batch(
         batch,
-        _array(losses, torch.float64),
+        _array(losses.detach(), torch.float64),
         targets,
         _array(domain_ids, torch.int64),
         targets if num_bytes is None else _array(num_bytes, torch.int64),
+        targets if sequence_ids is None else _array(sequence_ids, torch.int64),
         num_bytes is not None,
+        sequence_ids is not None,
         2**63 - 1 if vocab_size is None else vocab_size - 1,
         ignore_index,
+        int(shift_labels),
     )
-    sums.add_(torch.from_numpy(batch))
+    sums.numpy()[...] += batch
 
 
 def _array(tensor: Tensor, dtype: torch.dtype) -> Any:
@@ -274,19 +287,22 @@ def _kernel(signature: str, jit: Any = numba.njit) -> Callable[[Any], Any]:
     return build
 
 
-@_kernel("float64(int64, int64, int64, int64, int64)")
-def _row_loss(row: int, stride: int, vocab_size: int, form: int, label: int) -> float:
+@_kernel("UniTuple(float64, 3)(int64, int64, int64, int64, int64)")
+def _row_sums(row: int, stride: int, size: int, form: int, label: int) -> tuple[float, float, float]:
+    """As ``Partial``, except that a logit may lie up to ``_CEILING`` above the peak."""
     width = 4 if form == _FLOAT32 else 2
+    inside = 0 <= label < size
     scratch = _stack_chunk()
     _fill_absent(scratch, _LANES, form)
-    _gather(scratch, row + label * stride, stride, 1, width)
+    _gather(scratch, row + (label if inside else 0) * stride, stride, 1, width)
     picked: Any = np.float64(_span_peak(scratch, _LANES, form, -np.inf))
     # A finite start keeps a leading run of -inf from giving inf - inf.
     peak, others = max(picked, _LOWEST), 0.0
     if math.isnan(_span_sum(scratch, _LANES, form, peak)):  # a maximum passes over NaN
-        return math.nan
-    # The label is left out of the sum, where its term of 1 would round away a small loss.
-    for start, stop in ((0, label), (label + 1, vocab_size)):
+        return math.nan, math.nan, math.nan
+    if not inside:
+        picked, label = 0.0, size
+    for start, stop in ((0, label), (label + 1, size)):
         while start < stop:
             address, count = row + start * stride, min(stop - start, _CHUNK)
             if stride == width and count >= _LANES:
@@ -304,19 +320,18 @@ def _row_loss(row: int, stride: int, vocab_size: int, form: int, label: int) -> 
                 part = _span_sum(address, padded, form, peak)
             others += part
             start += count
-    margin: float = picked - peak
-    return math.log1p(others + math.expm1(margin)) - margin
+    return picked, peak, others
 
 
 @_kernel("void(int64)", numba.cfunc)
-def _fill_losses(job: int) -> None:
+def _fill_results(job: int) -> None:
     """Work through the tokens of the job at this address. Its first field is the cursor that all threads share."""
-    fields = carray(_pointer(job), 12, np.int64)
-    address, row_stride, time_stride, stride, length, vocab_size, form, scored = fields[1:9]
-    tokens = carray(_pointer(fields[9]), scored, np.int64)
-    labels = carray(_pointer(fields[10]), scored, np.int64)
-    out = carray(_pointer(fields[11]), tokens[-1] + 1 if scored else 0, np.float32)
-    count = max(1, _LOGITS_PER_CLAIM // vocab_size)
+    fields = carray(_pointer(job), 14, np.int64)
+    address, row_stride, time_stride, stride, rows, length, size, form, scored, partial = fields[1:11]
+    tokens = carray(_pointer(fields[11]), scored, np.int64)
+    labels = carray(_pointer(fields[12]), scored, np.int64)
+    out = carray(_pointer(fields[13]), (3 if partial else 1, rows * length), np.float32)
+    count = max(1, _LOGITS_PER_CLAIM // size)
     while True:
         first = _claim(job, count)
         if first >= scored:
@@ -324,53 +339,66 @@ def _fill_losses(job: int) -> None:
         for index in range(first, min(first + count, scored)):
             token, label = tokens[index], labels[index]
             start = address + token // length * row_stride + token % length * time_stride
-            out[token] = _row_loss(start, stride, vocab_size, form, label) if 0 <= label < vocab_size else math.nan
+            picked, peak, others = _row_sums(start, stride, size, form, label)
+            if partial:
+                # A peak above every logit keeps the sum small, so that float32 can merge it with other slices'.
+                top = np.float32(peak + math.log(max(others, 1.0)))
+                out[Partial.PICKED.value, token], out[Partial.PEAK.value, token] = picked, top
+                out[Partial.OTHERS.value, token] = others * math.exp(peak - top)
+            else:
+                margin = picked - peak
+                out[0, token] = math.log1p(others + math.expm1(margin)) - margin if 0 <= label < size else math.nan
 
 
-@_kernel("void(float64[:, ::1], float64[:, ::1], int64[:, ::1], int64[:, ::1], int64[:, ::1], boolean, int64, int64)")
+@_kernel(f"void(float64[:, ::1], float64[:, ::1], {'int64[:, ::1], ' * 4}boolean, boolean, int64, int64, int64)")
 def _add_batch(
     sums: Any,
     losses: Any,
     labels: Any,
     domain_ids: Any,
     num_bytes: Any,
+    sequence_ids: Any,
     has_bytes: bool,
+    packed: bool,
     last_label: int,
     ignore_index: int,
+    shift: int,
 ) -> None:
-    domains = len(sums) - 1
-    row_loss, row_tokens, present = np.zeros(domains), np.zeros(domains), np.zeros(domains, np.int64)
+    domains, length = len(sums) - 1, labels.shape[1]
+    open_loss, open_tokens, present = np.zeros(domains), np.zeros(domains), np.zeros(domains, np.int64)
+    found = 0
     for row in range(labels.shape[0]):
-        found = 0
-        for time in range(labels.shape[1]):
+        for time in range(shift, length):
             label, domain = labels[row, time], domain_ids[row, time]
             if label == ignore_index:
-                continue
-            if not 0 <= label <= last_label:
+                pass
+            elif not 0 <= label <= last_label:
                 sums[domains, Fault.LABEL.value] += 1
             elif not 0 <= domain < domains:
                 sums[domains, Fault.DOMAIN_ID.value] += 1
             elif has_bytes and num_bytes[row, time] < 0:
                 sums[domains, Fault.NUM_BYTES.value] += 1
             else:
-                if row_tokens[domain] == 0:
+                if open_tokens[domain] == 0:
                     present[found] = domain
                     found += 1
-                row_tokens[domain] += 1
-                if math.isfinite(losses[row, time]):
-                    row_loss[domain] += losses[row, time]
+                open_tokens[domain] += 1
+                if math.isfinite(losses[row, time - shift]):
+                    open_loss[domain] += losses[row, time - shift]
                 else:
                     sums[domain, Column.NON_FINITE_TOKENS.value] += 1
                 if has_bytes:
                     sums[domain, Column.BYTES.value] += num_bytes[row, time]
                     sums[domain, Column.TOKENS_WITH_BYTES.value] += 1
-        for index in range(found):
-            domain = present[index]
-            loss, tokens = row_loss[domain], row_tokens[domain]
-            sums[domain, Column.LOSS.value] += loss
-            sums[domain, Column.TOKENS.value] += tokens
-            sums[domain, Column.SEQUENCES.value] += 1
-            sums[domain, Column.LOSS_SQUARED.value] += loss * loss
-            sums[domain, Column.LOSS_BY_TOKENS.value] += loss * tokens
-            sums[domain, Column.TOKENS_SQUARED.value] += tokens * tokens
-            row_loss[domain] = row_tokens[domain] = 0
+            if time == length - 1 or (packed and sequence_ids[row, time + 1] != sequence_ids[row, time]):
+                for index in range(found):
+                    domain = present[index]
+                    loss, tokens = open_loss[domain], open_tokens[domain]
+                    sums[domain, Column.LOSS.value] += loss
+                    sums[domain, Column.TOKENS.value] += tokens
+                    sums[domain, Column.SEQUENCES.value] += 1
+                    sums[domain, Column.LOSS_SQUARED.value] += loss * loss
+                    sums[domain, Column.LOSS_BY_TOKENS.value] += loss * tokens
+                    sums[domain, Column.TOKENS_SQUARED.value] += tokens * tokens
+                    open_loss[domain] = open_tokens[domain] = 0
+                found = 0

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from domainloss.kernels.layout import Column, Fault
+from domainloss.kernels import partials
+from domainloss.kernels.layout import IGNORED, Column, Fault, Partial
 
 # Logits per block. On a CPU the float32 scratch should stay in the cache; elsewhere it should outlast a launch.
 _CPU_BLOCK = 2**19
@@ -17,35 +18,39 @@ _DEVICE_BLOCK = 2**22
 
 def token_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int, shift_labels: bool) -> None:
     """Fill ``out``. Off the CPU this reads ignored rows too, since finding them would wait for the device."""
-    if shift_labels:
-        out[:, -1] = 0
-        logits, labels, out = logits[:, :-1], labels[:, 1:], out[:, :-1]
-    if logits.device.type == "cpu":
-        scored_losses(logits, labels, out, ignore_index)
-    else:
-        all_losses(logits, labels, out, ignore_index)
-
-
-def all_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int) -> None:
-    """Fill ``out`` by reading every row, with no host sync."""
-    if labels.numel() == 0:
-        return
-    labels = labels.long()
-    rows, length = labels.shape
-    step = _block_size(logits)
-    row_step = max(1, step // length)
-    blocks = (logits[r : r + row_step, t : t + step] for r in range(0, rows, row_step) for t in range(0, length, step))
-    losses = _losses(logits, blocks, labels.flatten()).view(rows, length)
-    out.copy_(torch.where(labels == ignore_index, 0.0, losses))
+    _fill_losses(logits, partials.targets_of(labels, ignore_index, shift_labels), out, _finds_scored_rows(logits))
 
 
 def scored_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int) -> None:
     """Fill ``out`` by reading the scored rows alone, at the cost of one host sync."""
-    labels = labels.long()
-    out.zero_()
-    rows, times = (labels != ignore_index).nonzero(as_tuple=True)
-    if len(rows):
-        out[rows, times] = _losses(logits, _selected_blocks(logits, rows, times), labels[rows, times])
+    _fill_losses(logits, partials.targets_of(labels, ignore_index, False), out, True)
+
+
+def partial_sums(logits: Tensor, targets: Tensor, out: Tensor, first: int) -> None:
+    """Fill ``out``, ``[3, rows, length]``, from the slice of the vocabulary that starts at entry ``first``."""
+    out.copy_(_partial_sums(logits, targets, first, _finds_scored_rows(logits)))
+
+
+def _fill_losses(logits: Tensor, targets: Tensor, out: Tensor, scored_only: bool) -> None:
+    out.copy_(partials.losses(_partial_sums(logits, targets, 0, scored_only), targets, logits.shape[-1]))
+
+
+def _partial_sums(logits: Tensor, targets: Tensor, first: int, scored_only: bool) -> Tensor:
+    logits, scored = logits.detach(), targets != IGNORED
+    if scored_only:
+        sums = torch.zeros(len(Partial), *targets.shape, dtype=torch.float32, device=logits.device)
+        rows, times = scored.nonzero(as_tuple=True)
+        if len(rows):
+            sums[:, rows, times] = _reduce(logits, _selected_blocks(logits, rows, times), targets[rows, times] - first)
+        return sums
+    (count, length), step = targets.shape, _block_size(logits)
+    row_step = max(1, step // length)
+    blocks = (logits[r : r + row_step, t : t + step] for r in range(0, count, row_step) for t in range(0, length, step))
+    return torch.where(scored, _reduce(logits, blocks, targets.flatten() - first).view(-1, count, length), 0.0)
+
+
+def _finds_scored_rows(logits: Tensor) -> bool:
+    return logits.device.type == "cpu"
 
 
 def _block_size(logits: Tensor) -> int:
@@ -63,36 +68,47 @@ def _selected_blocks(logits: Tensor, rows: Tensor, times: Tensor) -> Iterator[Te
             yield logits[row, time]
 
 
-def _losses(logits: Tensor, blocks: Iterator[Tensor], labels: Tensor) -> Tensor:
-    """The losses of the rows in ``blocks``, which together have one row for each of the flat ``labels``."""
-    vocab_size = logits.shape[-1]
-    index = labels.clamp(0, vocab_size - 1)[:, None]
-    size = min(len(labels), _block_size(logits))
-    scratch = torch.empty(size, vocab_size, dtype=torch.float32, device=logits.device)
-    margin, others = torch.empty(2, len(labels), dtype=torch.float32, device=logits.device)
+def _reduce(logits: Tensor, blocks: Iterator[Tensor], columns: Tensor) -> Tensor:
+    """The partial sums of the rows in ``blocks``. ``columns`` has each row's label, which may lie outside the row."""
+    width = logits.shape[-1]
+    index = columns.clamp(0, width - 1)[:, None]
+    inside = index == columns[:, None]
+    scratch = torch.empty(min(len(columns), _block_size(logits)), width, dtype=torch.float32, device=logits.device)
+    sums = torch.empty(len(Partial), len(columns), 1, dtype=torch.float32, device=logits.device)
+    picked, peak, others = sums
     stop = 0
     for block in blocks:
-        start, stop = stop, stop + block.numel() // vocab_size
-        work = scratch[: stop - start]
+        start, stop = stop, stop + block.numel() // width
+        work, here = scratch[: stop - start], slice(start, stop)
         work.view(block.shape).copy_(block)
-        work.sub_(work.amax(1, keepdim=True))
-        margin[start:stop] = work.gather(1, index[start:stop])[:, 0]
-        # Left in the sum, the label's term of 1 would round away a small loss.
-        others[start:stop] = work.exp_().scatter_(1, index[start:stop], 0.0).sum(1)
-    return torch.where(labels == index[:, 0], (others + margin.expm1()).log1p() - margin, torch.nan)
+        picked[here] = work.gather(1, index[here])
+        peak[here] = work.amax(1, keepdim=True).clamp_(min=partials.LOWEST)
+        others[here] = work.sub_(peak[here]).exp_().scatter_(1, index[here], 0.0).sum(1, keepdim=True)
+    # Where the label lies outside, an ordinary logit was left out in its place.
+    others.add_(torch.where(inside, 0.0, (picked - peak).exp()))
+    picked.masked_fill_(~inside, 0.0)
+    return sums[..., 0]
 
 
+@torch.inference_mode()  # only this mode may write both to ordinary sums and to sums that were made under it
 def accumulate(
     sums: Tensor,
     losses: Tensor,
     labels: Tensor,
     domain_ids: Tensor,
     num_bytes: Tensor | None,
+    sequence_ids: Tensor | None,
     vocab_size: int | None,
     ignore_index: int,
+    shift_labels: bool,
 ) -> None:
     """Add to ``sums``. No shape depends on a value, so there is no host sync."""
-    domains, rows, device = len(sums) - 1, len(labels), sums.device
+    if shift_labels:
+        losses, labels, domain_ids = losses[:, :-1], labels[:, 1:], domain_ids[:, 1:]
+        num_bytes, sequence_ids = (None if each is None else each[:, 1:] for each in (num_bytes, sequence_ids))
+        if labels.numel() == 0:
+            return
+    domains = len(sums) - 1
     labels, domain_ids = labels.long(), domain_ids.long()
     sizes = torch.zeros_like(labels) if num_bytes is None else num_bytes.long()
     faults = {
@@ -105,9 +121,13 @@ def accumulate(
         sums[domains, fault].add_((counted & found).sum())
         counted = counted & ~found
 
+    starts = torch.zeros(labels.shape, dtype=torch.bool, device=sums.device)
+    starts[:, 0].fill_(True)
+    if sequence_ids is not None:
+        starts[:, 1:] = sequence_ids[:, 1:] != sequence_ids[:, :-1]
     # Tokens that do not count go to one more domain, which is then dropped.
-    keys = torch.where(counted, domain_ids, domains) * rows + torch.arange(rows, device=device)[:, None]
-    keys, order = keys.flatten().sort(stable=True)
+    keys = torch.where(counted, domain_ids, domains).flatten() * starts.numel() + starts.flatten().cumsum(0) - 1
+    keys, order = keys.sort(stable=True)
     sequence = (keys != torch.cat([keys[:1], keys[:-1]])).cumsum(0)
     losses = losses.double()
     finite = losses.isfinite()
@@ -124,7 +144,7 @@ def accumulate(
         Column.BYTES: size,
         Column.TOKENS_WITH_BYTES: torch.zeros_like(count) if num_bytes is None else count,
     }
-    owner = torch.full_like(keys, domains).scatter_(0, sequence, keys // rows)
+    owner = torch.full_like(keys, domains).scatter_(0, sequence, keys // len(keys))
     sums[:domains].add_(_sum_by(owner, torch.stack([columns[column] for column in Column], 1), domains + 1)[:domains])
 
 

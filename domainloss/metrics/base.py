@@ -32,6 +32,12 @@ class SumMetric(Metric):
         device = state_device(device)
         if self._device != device:
             self._device = device
+            # `reset` copies the defaults to the state's device, which from the CPU would wait for a GPU.
+            with torch.inference_mode(False):
+                self._defaults = {
+                    name: value.to(device) if name in self._sum_states and isinstance(value, Tensor) else value
+                    for name, value in self._defaults.items()
+                }
         for name in self._sum_states:
             if (state := getattr(self, name)).device != device:
                 setattr(self, name, state.to(device))
@@ -46,8 +52,7 @@ class SumMetric(Metric):
             return local
         return self._sum_with(local, self.dist_sync_fn, self.process_group)
 
-    @staticmethod
-    def _sum_with(local: Tensor, gather: Callable[..., Any] | None, group: Any) -> Tensor:
+    def _sum_with(self, local: Tensor, gather: Callable[..., Any] | None, group: Any) -> Tensor:
         if gather is None or gather is gather_all_tensors:
             return sum_over_ranks(local, group)
         return torch.stack(gather(local, group=group)).sum(dim=0)

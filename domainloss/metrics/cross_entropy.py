@@ -1,27 +1,33 @@
 """The torchmetrics metric."""
 
 import json
+import threading
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from domainloss._agreement import check_ranks_agree
 from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored
+from domainloss._ranks import global_ranks, is_distributed, world
 from domainloss._warnings import Backoff
-from domainloss.kernels import accumulate, check_backend, check_labels, check_logits, token_losses
-from domainloss.kernels.functional import is_compiling
+from domainloss.kernels import check_backend, check_labels, operators, token_losses
+from domainloss.kernels.dtensors import ranks_with_copies, whole
 from domainloss.kernels.layout import Column, Fault
-from domainloss.metrics.base import SumMetric, state_device
+from domainloss.kernels.operators import is_compiling
+from domainloss.metrics.base import SumMetric
 from domainloss.metrics.domains import Domains
-from domainloss.metrics.inputs import DomainIds, as_rows, check_losses, token_bytes, token_domain_ids
+from domainloss.metrics.inputs import DomainIds, as_rows, check_losses, token_domain_ids, token_integers
 from domainloss.metrics.report import Report, warn_non_finite
 
 
 class DomainCrossEntropy(SumMetric):
     """Cross-entropy per domain, in nats per token, from one pass over the logits.
 
-    Some fused losses (Liger, Unsloth) overwrite the logits with gradients. With those, use ``update_losses``.
+    Where a fused loss (Liger, Unsloth) keeps or overwrites the logits, give ``update_losses`` its token losses, or
+    those of ``linear_token_losses``.
 
     Args:
         domains: The names. An id is a position in this list. Names with ``/`` roll up in the report.
@@ -44,6 +50,8 @@ class DomainCrossEntropy(SumMetric):
     _sum_states = ("sums",)
     header: Tensor
     sums: Tensor
+    _ranks_agree = False
+    _copy_sums: Tensor | None = None  # of the last batch that another rank counts, for `forward` to return
 
     def __init__(
         self,
@@ -61,7 +69,7 @@ class DomainCrossEntropy(SumMetric):
             raise TypeError(f"Expected `shift_labels` to be a bool, but got {shift_labels!r}.")
         self.shift_labels = shift_labels
         self.backend = backend
-        self._backoff = Backoff()
+        self._backoff, self._lock = Backoff(), threading.RLock()
         # The header labels stored state. As the first state, it also keeps a MetricCollection from merging two
         # instances with different settings whose sums happen to agree after the first batch.
         header = {
@@ -79,52 +87,90 @@ class DomainCrossEntropy(SumMetric):
     def domains(self) -> tuple[str, ...]:
         return self._domains.names
 
-    def update(self, logits: Tensor, labels: Tensor, domain_ids: DomainIds, num_bytes: Tensor | None = None) -> None:
-        """Score a batch.
+    def update(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        domain_ids: DomainIds,
+        num_bytes: Tensor | None = None,
+        *,
+        sequence_ids: Tensor | None = None,
+    ) -> None:
+        """Score a batch. Ranks that hold copies of a ``DTensor``'s tokens count them once.
 
         Args:
             logits: [..., length, vocabulary], in float32, bfloat16 or float16.
             labels: [..., length].
             domain_ids: A tensor with an id per row or per token, a list of names or ids per row, or one name.
             num_bytes: The UTF-8 bytes of each label, for bits per byte.
+            sequence_ids: Shaped as ``labels``. Each run of equal ids in a row is one sequence, for the standard error.
         """
-        check_logits(logits, labels)
-        ids, sizes = token_domain_ids(domain_ids, labels, self._domains), token_bytes(num_bytes, labels)
         losses = token_losses(
             logits, labels, ignore_index=self.ignore_index, shift_labels=self.shift_labels, backend=self.backend
         )
-        self._add(losses, labels, ids, sizes, vocab_size=logits.shape[-1])
+        self._add(losses, labels, domain_ids, num_bytes, sequence_ids, logits.shape[-1])
 
     def update_losses(
-        self, losses: Tensor, labels: Tensor, domain_ids: DomainIds, num_bytes: Tensor | None = None
+        self,
+        losses: Tensor,
+        labels: Tensor,
+        domain_ids: DomainIds,
+        num_bytes: Tensor | None = None,
+        *,
+        sequence_ids: Tensor | None = None,
     ) -> None:
         """Like ``update``, for token losses that are already there, laid out as ``token_losses`` returns them."""
         check_labels(labels)
         check_losses(losses, labels)
-        ids, sizes = token_domain_ids(domain_ids, labels, self._domains), token_bytes(num_bytes, labels)
-        self._add(losses.detach(), labels, ids, sizes, vocab_size=None)
+        self._add(losses, labels, domain_ids, num_bytes, sequence_ids, None)
 
-    def _add(self, losses: Tensor, labels: Tensor, ids: Tensor, sizes: Tensor | None, vocab_size: int | None) -> None:
-        device = state_device(losses.device)
-        if self.sums.device != device:
-            self._move_to(device)
-        accumulate(
-            self.sums,
-            as_rows(losses).to(device),
-            as_rows(labels).to(device),
-            ids.to(device),
-            None if sizes is None else sizes.to(device),
-            vocab_size=vocab_size,
-            ignore_index=self.ignore_index,
-            shift_labels=self.shift_labels,
-            backend=self.backend,
-        )
-        # Reading the count inside torch.compile would compile anew for each of its values.
-        self._update_count = 1 if is_compiling() else self._update_count + 1
+    def _add(
+        self,
+        losses: Tensor,
+        labels: Tensor,
+        domain_ids: DomainIds,
+        num_bytes: Tensor | None,
+        sequence_ids: Tensor | None,
+        vocab_size: int | None,
+    ) -> None:
+        is_copy = self._is_counted_elsewhere(losses)
+        losses, labels = whole(losses), whole(labels)
+        batch: list[Any] = [
+            as_rows(losses),
+            as_rows(labels),
+            token_domain_ids(domain_ids, labels, self._domains),
+            token_integers(num_bytes, labels, "num_bytes"),
+            token_integers(sequence_ids, labels, "sequence_ids"),
+        ]
+        device, compiling = losses.device, is_compiling()
+        with nullcontext() if compiling else self._lock:
+            if self.sums.device != device or labels.device != device:
+                self._move_to(device)
+                batch = [None if each is None else each.to(self.sums.device) for each in batch]
+            sums = self.sums
+            if is_copy:
+                sums = self._copy_sums = torch.zeros_like(sums)
+            operators.accumulate(sums, *batch, vocab_size, self.ignore_index, self.shift_labels, self.backend)
+            if compiling:
+                self._update_count = 1  # reading the count would compile anew for each of its values
+            else:
+                self.__dict__["_update_count"] += 1  # a module's `__setattr__` costs half a kernel launch
+
+    def _is_counted_elsewhere(self, losses: Tensor) -> bool:
+        """Whether a lower rank, whose sums are added to this one's, has the same tokens."""
+        copies = ranks_with_copies(losses)
+        if copies is None or not self.sync_on_compute:
+            return False
+        rank = world().rank
+        return any(other < rank for other in set(copies).intersection(global_ranks(self.process_group)))
 
     def report(self) -> Report:
-        """The results so far, over all ranks. Every rank must call it: it is one collective and one host sync."""
-        return self._report(self._total(self.sums, sync=self.sync_on_compute))
+        """The results so far, over all ranks. Every rank must call it: it is one collective and one host sync.
+
+        The first call adds a collective, which checks that all ranks have the same domains.
+        """
+        with self._lock:
+            return self._report(self._total(self.sums, sync=self.sync_on_compute))
 
     def compute(self) -> dict[str, Tensor]:
         """The loss of each domain that has data, over all ranks. Every rank must call it."""
@@ -134,12 +180,15 @@ class DomainCrossEntropy(SumMetric):
         """``update``, returning the losses of this batch alone."""
         if self._is_synced:
             raise RuntimeError("The metric is synced. Call `unsync()` before giving it another batch.")
-        earlier, self.sums = self.sums, torch.zeros_like(self.sums)
-        try:
-            self.update(*args, **kwargs)
-        finally:
-            batch, self.sums = self.sums, earlier.to(self.sums.device)
-        self.sums.add_(batch)
+        with nullcontext() if is_compiling() else self._lock:
+            earlier, self.sums, self._copy_sums = self.sums, torch.zeros_like(self.sums), None
+            try:
+                self.update(*args, **kwargs)
+            finally:
+                batch, self.sums = self.sums, earlier.to(self.sums.device)
+            self.sums.add_(batch)
+            if self._copy_sums is not None and not self.dist_sync_on_step:
+                batch = self._copy_sums
         # One rank raising alone would leave the others waiting, so there a fault waits for the next reduction.
         alone = not self.dist_sync_on_step and self.distributed_available_fn()
         values = self._scalars(self._report(self._total(batch, sync=self.dist_sync_on_step), check=not alone))
@@ -147,9 +196,16 @@ class DomainCrossEntropy(SumMetric):
         return values
 
     def reset(self) -> None:
-        sums = self.sums
-        super().reset()
-        self.sums = sums.zero_()  # in place: a captured CUDA graph keeps adding to this memory
+        with self._lock:
+            sums = self.sums
+            super().reset()
+            self.sums = sums.zero_()  # in place: a captured CUDA graph keeps adding to this memory
+
+    def _sum_with(self, local: Tensor, gather: Callable[..., Any] | None, group: Any) -> Tensor:
+        if not self._ranks_agree and is_distributed():
+            check_ranks_agree(type(self).__name__, {"domains": self.domains}, group)
+            self._ranks_agree = True
+        return super()._sum_with(local, gather, group)
 
     def _report(self, sums: Tensor, *, check: bool = True) -> Report:
         table = sums.cpu().numpy().copy()
@@ -210,7 +266,11 @@ class DomainCrossEntropy(SumMetric):
                 value = value.clone()
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_lock"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._lock = threading.RLock()
         with torch.inference_mode(False):
             self.sums = self.sums.clone()  # a shallow copy gets sums of its own too

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from domainloss._checks import as_integer
+from domainloss.kernels.dtensors import whole
 from domainloss.metrics.domains import Domains
 
 DomainIds = Tensor | Sequence[str] | Sequence[int] | str
@@ -33,13 +34,14 @@ def token_domain_ids(domain_ids: DomainIds, labels: Tensor, domains: Domains) ->
     rows = as_rows(labels)
     if isinstance(domain_ids, str):
         return torch.full((1, 1), domains.id_of(domain_ids, "`domain_ids`"), device=labels.device).expand(rows.shape)
-    ids = domain_ids if isinstance(domain_ids, Tensor) else _from_list(domain_ids, domains)
+    ids: Tensor = whole(domain_ids) if isinstance(domain_ids, Tensor) else _from_list(domain_ids, domains)
     _check_integers(ids, "domain_ids")
-    ids = ids.to(labels.device)
+    if ids.device != labels.device:
+        ids = ids.to(labels.device)
     if ids.shape == labels.shape:
         return as_rows(ids)
-    if ids.shape in (labels.shape[:-1], (*labels.shape[:-1], 1)):
-        return ids.reshape(-1, 1).expand(rows.shape)
+    if ids.shape == (per_row := labels.shape[:-1]) or ids.shape == (*per_row, 1):
+        return ids.reshape(-1, 1).expand_as(rows)
     hint = " Pass labels as [rows, length], not flattened." if labels.ndim == 1 else ""
     raise ValueError(
         f"Expected `domain_ids` to have one id per row, shape {tuple(labels.shape[:-1])}, or one per token, shape "
@@ -47,12 +49,12 @@ def token_domain_ids(domain_ids: DomainIds, labels: Tensor, domains: Domains) ->
     )
 
 
-def token_bytes(num_bytes: Tensor | None, labels: Tensor) -> Tensor | None:
-    if num_bytes is None:
+def token_integers(values: Tensor | None, labels: Tensor, what: str) -> Tensor | None:
+    if values is None:
         return None
-    _check_like_labels(num_bytes, labels, "num_bytes")
-    _check_integers(num_bytes, "num_bytes")
-    return as_rows(num_bytes.to(labels.device))
+    _check_like_labels(values, labels, what)
+    _check_integers(values, what)
+    return as_rows(whole(values).to(labels.device))
 
 
 def check_losses(losses: Tensor, labels: Tensor) -> None:

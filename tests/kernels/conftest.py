@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from domainloss.kernels import accumulate, token_losses, torch_backend
+from domainloss.kernels import accumulate, linear, linear_token_losses, token_losses, torch_backend
 
 
 def pytest_runtest_setup(item):
@@ -34,9 +34,14 @@ class Target:
     def losses(self, logits, labels, **options):
         return token_losses(self.move(logits), self.move(labels), backend=self.backend, **options).cpu()
 
+    def linear_losses(self, hidden, weight, labels, bias=None, **options):
+        *tensors, bias = map(self.move, (hidden, weight, labels, bias))
+        return linear_token_losses(*tensors, bias=bias, backend=self.backend, **options).cpu()
+
     def sums(self, domains, losses, labels, ids, num_bytes=None, vocab_size=None, start=0.0, **options):
         sums = torch.full((domains + 1, 9), start, dtype=torch.float64, device=self.device)
         options = {"ignore_index": -100, "shift_labels": False, **options}
+        options["sequence_ids"] = self.move(options.get("sequence_ids"))
         batch = map(self.move, (losses, labels, ids, num_bytes))
         accumulate(sums, *batch, vocab_size=vocab_size, backend=self.backend, **options)
         return sums.cpu()
@@ -55,7 +60,8 @@ class Target:
 def target(request, monkeypatch):
     backend, device = request.param.split("-")
     if backend == "torch_as_on_a_gpu":
-        monkeypatch.setattr(torch_backend, "scored_losses", torch_backend.all_losses)
+        monkeypatch.setattr(torch_backend, "_finds_scored_rows", lambda _: False)
+        monkeypatch.setattr(linear, "_on_cpu", lambda _: False)
         monkeypatch.setattr(torch_backend, "_sum_by", torch_backend._sum_by_scan)
         backend = "torch"
     elif backend == "numba":

@@ -32,7 +32,23 @@ def test_any_batch_matches_float64(target, data):
     losses[torch.rand(rows, length) < 0.1] = pick(math.nan, math.inf, -math.inf)
     losses = losses.to(pick(torch.float32, torch.bfloat16, torch.float16, torch.float64))
     batch = losses, integers(-2, 9), integers(-1, domains + 1), pick(integers(-1, 9), None)
-    assert_right(target, domains, *batch, pick(8, None), ignore_index=pick(-2, 3), shift_labels=pick(False, True))
+    options = {"ignore_index": pick(-2, 3), "shift_labels": pick(False, True)}
+    assert_right(target, domains, *batch, pick(8, None), sequence_ids=pick(None, integers(0, 2)), **options)
+
+
+@pytest.mark.parametrize("shape", [(2, 2100), (20, 70)])
+@pytest.mark.parametrize("shift_labels", [False, True])
+def test_each_run_of_sequence_ids_is_a_sequence_wherever_it_starts_and_ends(target, shape, shift_labels):
+    starts = torch.rand(shape) < 4 / shape[1]
+    starts[0, 31:35] = starts[0, 1023:1026] = starts[0, -1] = True
+    runs = starts.cumsum(1)
+    labels = torch.randint(9, shape).masked_fill(torch.rand(shape) < 0.2, -100)
+    ids = (runs + (torch.rand(shape) < 0.02)) % 3
+    options = {
+        "sequence_ids": runs % 2 * 2**32,
+        "shift_labels": shift_labels,
+    }  # ids come back, and differ in a high bit
+    assert_right(target, 3, torch.rand(shape), labels, ids, torch.randint(5, shape), 9, **options)
 
 
 @pytest.mark.parametrize("shape", [(2, 2100), (70, 33)])

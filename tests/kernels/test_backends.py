@@ -73,6 +73,7 @@ def fail(*_):
     [
         ("token_losses", fail, "no compiler"),
         ("token_losses", lambda logits, labels, out, *_: out.fill_(1), "disagrees"),
+        ("partial_sums", lambda logits, targets, out, *_: out.fill_(1), "disagrees"),
         ("accumulate", lambda *_: None, "disagrees"),
     ],
 )

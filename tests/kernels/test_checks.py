@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from domainloss.kernels import accumulate, token_losses
+from domainloss.kernels import accumulate, linear_token_losses, token_losses
 
 LOGITS, LABELS = torch.zeros(2, 4), torch.tensor([0, 1])
 
@@ -27,11 +27,36 @@ LOGITS, LABELS = torch.zeros(2, 4), torch.tensor([0, 1])
         ({"logits": LOGITS[0], "labels": LABELS[0], "shift_labels": True}, ValueError, "since shift_labels is set"),
         ({"backend": "cuda"}, ValueError, "backend is 'cuda'; expected one of"),
         ({"backend": None}, TypeError, "backend is a NoneType; expected one of"),
+        ({"vocab_group": [0, 1]}, TypeError, "vocab_group is a list; expected a ProcessGroup"),
     ],
 )
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         token_losses(**{"logits": LOGITS, "labels": LABELS, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"hidden": torch.zeros(())}, ValueError, r"hidden has shape \(\); expected"),
+        ({"hidden": torch.zeros(2, 3).long()}, TypeError, "hidden has dtype torch.int64"),
+        ({"hidden": torch.zeros(1, 2, 3)}, ValueError, r"labels has shape \(2,\); expected \(1, 2\).* of hidden"),
+        ({"weight": torch.zeros(3, 4)}, ValueError, r"weight has shape \(3, 4\); expected \[vocabulary, 3\]"),
+        ({"weight": torch.zeros(0, 3)}, ValueError, r"weight has shape \(0, 3\)"),
+        ({"weight": torch.zeros(12)}, ValueError, r"weight has shape \(12,\)"),
+        ({"weight": torch.nn.Linear(3, 4)}, TypeError, "weight is a Linear; expected a torch.Tensor"),
+        ({"weight": torch.zeros(4, 3).byte()}, TypeError, "weight has dtype torch.uint8"),
+        ({"weight": torch.zeros(4, 3, device="meta")}, ValueError, "weight is on meta; expected cpu"),
+        ({"bias": torch.zeros(1)}, ValueError, r"bias has shape \(1,\); expected \(4,\)"),
+        ({"scale": math.nan}, ValueError, "scale is nan; expected a finite number"),
+        ({"scale": None}, TypeError, "scale is a NoneType; expected a float"),
+        ({"softcap": 0}, ValueError, "softcap is 0; expected a finite number, above 0, or None"),
+        ({"backend": "cuda"}, ValueError, "backend is 'cuda'"),
+    ],
+)
+def test_a_bad_head_is_named(arguments, error, message):
+    with pytest.raises(error, match=message):
+        linear_token_losses(**{"hidden": torch.zeros(2, 3), "weight": torch.zeros(4, 3), "labels": LABELS, **arguments})
 
 
 @pytest.mark.parametrize(
@@ -70,27 +95,3 @@ def test_memory_that_does_not_hold_the_values_is_never_read_directly(disguise):
     assert token_losses(logits, LABELS[:1]).item() == pytest.approx(0.693147)
     with pytest.raises(TypeError, match="backend 'numba' reads memory directly"):
         token_losses(logits, LABELS[:1], backend="numba")
-
-
-def test_only_a_replicated_dtensor_is_taken(python, tmp_path):
-    pytest.importorskip("torch", minversion="2.5")
-    printed = python(f"""
-        import torch, torch.distributed as dist
-        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
-        from domainloss.kernels import token_losses
-
-        dist.init_process_group("gloo", init_method={(tmp_path / "store").as_uri()!r}, rank=0, world_size=1)
-        mesh = init_device_mesh("cpu", (1,))
-        for placement in (Replicate(), Shard(1), Shard(0), Partial()):
-            try:
-                print(token_losses(DTensor.from_local(torch.zeros(1, 4), mesh, [placement]), torch.tensor([0])))
-            except ValueError as error:
-                print(error)
-        dist.destroy_process_group()
-    """)
-    replicated, by_vocabulary, by_rows, partial = printed.splitlines()[-4:]
-    assert replicated == "tensor([1.3863])"
-    assert "sharded over the vocabulary" in by_vocabulary
-    assert "update_losses" in by_vocabulary
-    assert "to_local()" in by_rows
-    assert "full_tensor()" in partial

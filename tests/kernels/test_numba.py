@@ -74,7 +74,7 @@ def test_a_cpu_without_half_floats_is_right_and_compiles_once_unless_the_cache_i
         from domainloss.kernels import numba_backend, token_losses
 
         def compilations():
-            return (not numba_backend._fill_losses.cache_hits) + len(numba_backend._add_batch.stats.cache_misses)
+            return (not numba_backend._fill_results.cache_hits) + len(numba_backend._add_batch.stats.cache_misses)
 
         every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16)
         logits = torch.stack([every_half, torch.zeros_like(every_half)], 1)

@@ -3,6 +3,7 @@ import io
 import math
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import MetricCollection
 
 from domainloss import DomainCrossEntropy, DomainLossWarning, token_losses
@@ -270,3 +272,36 @@ def test_bits_per_byte_needs_bytes_for_every_token():
 
 def test_ten_thousand_domains_work():
     assert measured("A", ids="9999", domains=map(str, range(10_000))).compute() == {"9999": approx(LN4)}
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_threads_that_share_a_metric_lose_and_repeat_nothing(backend):
+    metric, batch = DomainCrossEntropy(["a"], backend=backend), tokens("AB" * 32)
+
+    def work(thread):
+        for _ in range(200):
+            if thread % 2:
+                metric.update(*batch, "a")
+            else:
+                assert metric(*batch, "a")["a"].item() == approx((LN2 + LN4) / 2)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert (metric.report()["a"].tokens, metric.update_count) == (51_200, 800)
+
+
+def test_a_reset_on_an_accelerator_copies_nothing_from_the_cpu(monkeypatch):
+    monkeypatch.setattr("domainloss.metrics.base.state_device", lambda device: device)
+    metric, moves = DomainCrossEntropy(["a"]).to("meta"), []
+
+    class Moves(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            moves.append(result.device != args[0].device)
+            return result
+
+    with Moves():
+        metric.reset()
+    assert metric.sums.is_meta
+    assert moves
+    assert not any(moves)

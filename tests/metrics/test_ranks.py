@@ -12,18 +12,19 @@ def _uneven_ranks(rank):
     metric = DomainCrossEntropy(["a", "b", *map(str, range(100))])
     if rank < 2:
         metric.update(*tokens("AB"[rank]), "ab"[rank])
-    with counted_collectives() as collectives:
+    with counted_collectives() as at_first:
         first = {name: value.item() for name, value in metric.compute().items()}
     if rank == 0:
         metric.update(*tokens("A"), "a")
-    again = metric.report()["a"].tokens
+    with counted_collectives() as later:
+        again = metric.report()["a"].tokens
     with metric.sync_context():
         synced = metric.report()["a"].tokens
-    return first, collectives(), again, synced, metric.report()["a"].tokens
+    return first, (at_first(), later()), again, synced, metric.report()["a"].tokens
 
 
 def test_all_ranks_report_the_same_from_one_collective_even_without_an_update():
-    assert run_on_ranks(3, _uneven_ranks) == [({"a": approx(LN4), "b": approx(LN2)}, 1, 2, 2, 2)] * 3
+    assert run_on_ranks(3, _uneven_ranks) == [({"a": approx(LN4), "b": approx(LN2)}, (2, 1), 2, 2, 2)] * 3
 
 
 def _bad_label_on_one_rank(rank):
@@ -51,3 +52,22 @@ def _settings(rank):
 
 def test_torchmetrics_settings_choose_the_ranks():
     assert run_on_ranks(3, _settings) == [([tokens, 1], ["a", "b", "c"]) for tokens in (2, 2, 1)]
+
+
+def _other_domains(rank):
+    errors = []
+    for other in (["code", "web"], ["web", "wiki"], ["web"], ["web", "code", "wiki"]):
+        for read in ("report", "compute", "sync"):
+            metric = DomainCrossEntropy(other if rank == 2 else ["web", "code"])
+            metric.update(*tokens("A"), "web")
+            for _ in range(2):  # a caught error must not let the next call through
+                with pytest.raises(ValueError, match="domains") as error:
+                    getattr(metric, read)()
+                errors.append(str(error.value))
+    return errors
+
+
+def test_ranks_whose_domains_differ_in_order_name_or_number_all_raise():
+    first, *others = run_on_ranks(3, _other_domains)
+    assert others == [first, first]
+    assert all("rank 2" in error for error in first)
