@@ -28,6 +28,7 @@ class Batch:
     labels: Tensor
     ids: Tensor
     domains: int = 7
+    sequence_ids: Tensor | None = None
 
     @classmethod
     def random(cls, tokens: int, vocab_size: int, dtype: torch.dtype, device: torch.device) -> "Batch":
@@ -42,6 +43,10 @@ class Batch:
     def with_ids(self, domains: int, *, per_token: bool) -> "Batch":
         shape = self.labels.shape if per_token else self.ids.shape
         return dataclasses.replace(self, ids=torch.randint(domains, shape, device=self.ids.device), domains=domains)
+
+    def packed(self, mean_length: int) -> "Batch":
+        starts = torch.rand(self.labels.shape, device=self.labels.device) < 1 / mean_length
+        return dataclasses.replace(self, sequence_ids=starts.cumsum(1))
 
     def half_ignored(self) -> "Batch":
         labels = self.labels.clone()
@@ -73,7 +78,8 @@ class Contestant:
 def ours(batch: Batch, backend: str = "auto") -> Contestant:
     metric = DomainCrossEntropy([f"d{index}" for index in range(batch.domains)], backend=backend)
     return Contestant(
-        lambda: metric.update(batch.logits, batch.labels, batch.ids), lambda: float(metric.compute()["d0"])
+        lambda: metric.update(batch.logits, batch.labels, batch.ids, sequence_ids=batch.sequence_ids),
+        lambda: float(metric.compute()["d0"]),
     )
 
 
@@ -122,10 +128,10 @@ def peers(batch: Batch) -> dict[str, Contestant]:
     import_module("torch._dynamo").reset()
     found = {COMPILED: unreduced(batch, torch.compile(eager_losses, dynamic=False, fullgraph=True))}
     if batch.logits.is_cuda:
-        if liger := _installed("liger_kernel.transformers.cross_entropy"):
+        if liger := installed("liger_kernel.transformers.cross_entropy"):
             own = dataclasses.replace(batch, logits=batch.logits.clone())  # some releases always overwrite the logits
             found["Liger"] = unreduced(own, liger.LigerCrossEntropyLoss(reduction="none"))
-        if flash := _installed("flash_attn.ops.triton.cross_entropy"):
+        if flash := installed("flash_attn.ops.triton.cross_entropy"):
             found["flash-attn"] = unreduced(batch, lambda *tensors: flash.cross_entropy_loss(*tensors)[0])
     return found
 
@@ -137,7 +143,7 @@ def everyone(batch: Batch) -> dict[str, Contestant]:
     return found | peers(batch) | {ONE_PASS: unreduced(batch, eager_losses), NINE_PASSES: nine_passes(batch)}
 
 
-def _installed(module: str) -> ModuleType | None:
+def installed(module: str) -> ModuleType | None:
     if find_spec(module.partition(".")[0]) is None:
         return None
     try:

@@ -14,7 +14,7 @@ from time import perf_counter
 
 import torch
 
-from benchmarks import contestants, measuring
+from benchmarks import contestants, linear, measuring
 from benchmarks.contestants import COMPILED, DEFAULT, DROP_INS, NINE_PASSES, TORCH, Batch, Contestant
 from domainloss.kernels import resolve_backend
 
@@ -22,6 +22,15 @@ from domainloss.kernels import resolve_backend
 SHAPES = {32_000: 2048, 50_257: 1280, 128_256: 512, 256_000: 256}
 BAR_VOCABULARIES = (32_000, 128_256)
 GPU_SCALE = 16
+# Tokens, width, vocabulary and dtype. The bars are set at the first. The GPU's are the heads of 8B and 2B models.
+LINEAR_SHAPES = {
+    "cpu": [
+        (2048, 768, 50_257, torch.float32),
+        (2048, 768, 50_257, torch.bfloat16),
+        (512, 768, 128_256, torch.float32),
+    ],
+    "cuda": [(8192, 4096, 128_256, torch.bfloat16), (8192, 2304, 256_000, torch.bfloat16)],
+}
 FLOOR = {"cpu": "plain read", "cuda": "copy"}
 
 Row = Sequence[str]
@@ -33,11 +42,14 @@ class Bar:
     measured: float
     relation: str
     bound: float
+    needs: str = ""
 
     def row(self) -> Row:
+        bar = f"{self.relation} {self.bound:g}"
+        if math.isnan(self.measured):
+            return self.claim, f"needs {self.needs}" if self.needs else "", bar, "not measured"
         holds = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}[self.relation]
-        verdict = "not measured" if math.isnan(self.measured) else "yes" if holds(self.measured, self.bound) else "NO"
-        return self.claim, f"{self.measured:.2f}", f"{self.relation} {self.bound:g}", verdict
+        return self.claim, f"{self.measured:.2f}", bar, "yes" if holds(self.measured, self.bound) else "NO"
 
 
 @dataclass
@@ -59,8 +71,8 @@ class Run:
                 rate, share = f"{batch.bytes / time / 1e9:,.1f}", f"{times[self.floor] / time:.0%}"
                 yield str(batch), name, f"{time * 1e3:,.2f}", f"{time / times[DEFAULT]:.2f}", rate, share, peak
             if self.device.type == "cpu":
-                self.ratio(batch, times, COMPILED, DEFAULT, "at least", 1.5)
-                self.ratio(batch, times, NINE_PASSES, DEFAULT, "at least", 40)
+                self.ratio(batch, times, COMPILED, DEFAULT, "at least", 2.5)
+                self.ratio(batch, times, NINE_PASSES, DEFAULT, "at least", 100)
                 self.ratio(batch, times, NINE_PASSES, TORCH, "at least", 15)
             elif vocab_size == BAR_VOCABULARIES[-1]:
                 self.ratio(batch, times, self.floor, DEFAULT, "at least", 0.9)
@@ -93,6 +105,7 @@ class Run:
                 per_token: batch.with_ids(7, per_token=True),
                 "1,000 domains by row": batch.with_ids(1000, per_token=False),
                 "1,000 domains by token": batch.with_ids(1000, per_token=True),
+                "`sequence_ids`, documents of about 32 tokens": batch.packed(32),
                 "half the labels ignored": batch.half_ignored(),
                 "ten times the tokens": batch.repeated(10),
             }
@@ -118,6 +131,39 @@ class Run:
                 peaks = [measuring.peak_megabytes(call, self.device) for call in calls]
                 yield f"{batch}, {batch.bytes / 1e9:.2f} GB", name, *(f"{peak:.1f}" for peak in peaks)
                 self.bars.append(Bar(f"{batch}: peak extra MB of the {name}, view included", max(peaks), "at most", 32))
+
+    def linear(self) -> Iterator[Row]:
+        yield "tokens x width x vocabulary", "method", "ms", f"times the {linear.PRODUCT}", "peak extra MB"
+        half, tenfold = f"{DEFAULT}, half the labels ignored", f"{DEFAULT}, ten times the tokens"
+        on_cpu = self.device.type == "cpu"
+        for index, shape in enumerate(LINEAR_SHAPES[self.device.type]):
+            batch = linear.HeadBatch.random(*shape, self.device)
+            calls = linear.everyone(batch) | {half: linear.ours(batch.half_ignored())}
+            # On a CPU each call takes about a second, so most of the rounds go to the shape with the bars.
+            rounds = math.ceil(self.rounds / (5 if index else 2)) if on_cpu else self.rounds
+            times = measuring.seconds(calls, self.device, rounds)
+            peaks = {name: measuring.peak_megabytes(call, self.device) for name, call in calls.items()}
+            for name, time in times.items():
+                yield (
+                    str(batch),
+                    name,
+                    f"{time * 1e3:,.1f}",
+                    f"{time / times[linear.PRODUCT]:.2f}",
+                    f"{peaks[name]:.0f}",
+                )
+            if index:
+                continue
+            peaks[tenfold] = measuring.peak_megabytes(linear.ours(batch.repeated(10)), self.device)
+            yield str(batch), tenfold, "", "", f"{peaks[tenfold]:.0f}"
+            if on_cpu:
+                self.ratio(batch, times, DEFAULT, linear.PRODUCT, "at most", 1.05)
+                self.ratio(batch, times, linear.CHUNKED, DEFAULT, "at least", 2.5)
+                self.ratio(batch, times, half, DEFAULT, "at most", 0.6)
+                for name in (DEFAULT, tenfold):
+                    self.bars.append(Bar(f"{batch}: peak extra MB of the {name}", peaks[name], "at most", 64))
+            else:
+                for name in (linear.LIGER, linear.CUT):
+                    self.ratio(batch, times, name, DEFAULT, "above", 1)
 
     def step(self) -> Iterator[Row]:
         yield "Composer step", "metrics", "ms", "times the bare step"
@@ -151,8 +197,9 @@ class Run:
         times = measuring.seconds({self.floor: lambda: target.copy_(words), **calls}, self.device, self.rounds)
         return times | {self.floor: times[self.floor] / 2}  # a copy moves each byte twice
 
-    def ratio(self, batch: Batch, times: Mapping[str, float], of: str, to: str, relation: str, bound: float) -> None:
-        self.bars.append(Bar(f"{batch}: {of} / {to}", times[of] / times[to], relation, bound))
+    def ratio(self, batch: object, times: Mapping[str, float], of: str, to: str, relation: str, bound: float) -> None:
+        measured = times.get(of, math.nan) / times[to]
+        self.bars.append(Bar(f"{batch}: {of} / {to}", measured, relation, bound, linear.NEEDS.get(of, "")))
 
 
 def checked(entered: Mapping[str, Contestant]) -> dict[str, measuring.Call]:
@@ -184,7 +231,7 @@ def sections(run: Run, parts: Sequence[str]) -> Iterator[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    known = ("peers", "shapes", "inputs", "memory", "step")
+    known = ("peers", "shapes", "inputs", "memory", "linear", "step")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; by default, all")
     parser.add_argument("--device", choices=list(FLOOR), default="cpu")

@@ -4,7 +4,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from benchmarks import contestants, measuring, speed
+from benchmarks import contestants, linear, measuring, speed
+from domainloss import DomainCrossEntropy
 
 CPU = torch.device("cpu")
 
@@ -13,6 +14,7 @@ CPU = torch.device("cpu")
 def test_every_part_runs_and_every_bar_gets_a_verdict(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(speed, "SHAPES", {100: 32})
     monkeypatch.setattr(speed, "BAR_VOCABULARIES", (100,))
+    monkeypatch.setitem(speed.LINEAR_SHAPES, "cpu", [(32, 16, 100, torch.float32), (32, 16, 100, torch.bfloat16)])
     monkeypatch.setattr(measuring, "TURN_SECONDS", 1e-6)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # each build would take seconds
     speed.main(["--rounds=2", f"--output={tmp_path / 'speed.md'}"])
@@ -20,7 +22,11 @@ def test_every_part_runs_and_every_bar_gets_a_verdict(monkeypatch, tmp_path, cap
     assert text.strip() in capsys.readouterr().out
     bars = [line.strip("| ").split(" | ") for line in text.partition("## Bars")[2].splitlines()[4:]]
     composer = find_spec("composer") is not None
-    assert len(bars) == 10 + composer
+    assert len(bars) == 15 + composer
+    if not hasattr(torch.nn.functional, "linear_cross_entropy"):
+        (chunked,) = [bar for bar in bars if linear.CHUNKED in bar[0]]
+        assert chunked[1:] == ["needs `make bench STACK=newest`", "at least 2.5", "not measured"]
+        bars.remove(chunked)
     assert all(float(measured) >= 0 and verdict in ("yes", "NO") for _, measured, _, verdict in bars)
     assert ("DomainLossMonitor" in text) == composer
 
@@ -45,6 +51,21 @@ def test_a_contestant_with_a_wrong_loss_is_not_timed():
     wrong = contestants.unreduced(batch, lambda *tensors: 1.01 * contestants.eager_losses(*tensors))
     with pytest.raises(RuntimeError, match="disagree"):
         speed.checked({contestants.DEFAULT: contestants.ours(batch), "wrong": wrong})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spoil", [lambda losses: losses.roll(1), lambda losses: losses * math.nan])
+def test_a_fused_loss_that_is_wrong_on_single_tokens_is_not_timed(monkeypatch, dtype, spoil):
+    monkeypatch.setattr(linear, "peers", lambda batch: {"wrong": lambda: spoil(linear.ours(batch)())})
+    with pytest.raises(RuntimeError, match="wrong and the bare product disagree"):
+        linear.everyone(linear.HeadBatch.random(32, 16, 100, dtype, CPU))
+
+
+def test_the_packed_input_reaches_the_metric(monkeypatch):
+    metric = DomainCrossEntropy([f"d{index}" for index in range(7)])
+    monkeypatch.setattr(contestants, "DomainCrossEntropy", lambda *_, **__: metric)
+    contestants.ours(contestants.Batch.random(8192, 10, torch.float32, CPU).packed(32)).update()
+    assert 8192 / metric.report().overall.sequences == pytest.approx(32, rel=0.2)
 
 
 def test_the_peak_counts_memory_that_is_freed_again():
