@@ -6,6 +6,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -14,22 +15,35 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from domainloss.kernels import triton_backend
+from domainloss.kernels.triton_launch import Kernel
 
-FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def variants():
-    for name, dense in itertools.product(FLOATS, [True, False]):
-        logits = torch.empty(1, 8, 50257, 1 if dense else 2, dtype=FLOATS[name], device="meta")[..., 0]
-        types = {"logits": f"*{name}", "labels": "*i64", "out": "*fp32", "scratch": "*fp32"}
-        yield triton_backend.losses_kernel, types, triton_backend.losses_options(logits)
-    # Every shape with the usual dtypes, and each other dtype once: they differ only in the conversion after a load.
-    usual = itertools.product(["fp32"], ["i64"], [2048, 8], [True, False])
-    others = [("bf16", "i32", 2048, False), ("fp16", "u8", 8, True), ("fp64", "i16", 8, False)]
-    for name, integer, length, has_bytes in [*usual, *others]:
-        types = {"sums": "*fp64", "losses": f"*{name}", **dict.fromkeys(["labels", "ids", "sizes"], f"*{integer}")}
-        types["last_label"] = "i32" if has_bytes else "i64"
-        yield triton_backend.sums_kernel, types, triton_backend.sums_options(length, has_bytes)
+    """The arguments of ``Kernel.launch``, as the backend gives them."""
+    with mock.patch.object(Kernel, "launch", autospec=True) as launch:
+        labels, out = torch.empty(1, 8, dtype=torch.long), torch.empty(3, 1, 8)
+        for dtype, step in itertools.product(FLOATS, [1, 2]):
+            logits = torch.empty(1, 8, 18, dtype=dtype)[..., ::step]
+            triton_backend.token_losses(logits, labels, out[0], -100, False)
+            if step == 1 or dtype == torch.bfloat16:
+                triton_backend.partial_sums(logits, labels, out, 0)
+        # Every shape, with each other dtype once: they differ only in the conversion after a load.
+        for length, has_bytes, has_sequences, dtype, integer in [
+            (2048, False, False, torch.float32, torch.int64),
+            (2048, False, True, torch.bfloat16, torch.int32),
+            (2048, True, False, torch.float32, torch.int64),
+            (2048, True, True, torch.float32, torch.int64),
+            (8, False, False, torch.float32, torch.int64),
+            (8, False, True, torch.float64, torch.int16),
+            (8, True, False, torch.float16, torch.uint8),
+            (8, True, True, torch.float32, torch.int64),
+        ]:
+            sums, ids = torch.empty(3, 9, dtype=torch.float64), torch.empty(2, length, dtype=integer)
+            optional = [ids if given else None for given in (has_bytes, has_sequences)]
+            triton_backend.accumulate(sums, ids.to(dtype), ids, ids, *optional, 9, -100, True)
+    return [call.args for call in launch.call_args_list]
 
 
 def resources(cubin):
@@ -40,23 +54,23 @@ def resources(cubin):
     return {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("STACK", "REG")}
 
 
-def specialisations(kernel, types, constants, target):
-    """How many binaries a launch would ask for, over sizes of 1, 16 and 17 and aligned and misaligned tensors."""
-    bind = create_function_from_signature(kernel.signature, kernel.params, make_backend(target))
+def specialisations(function, tensors, integers, constants, target):
+    """The binaries that the JIT would ask for, over integers and addresses of every kind that it tells apart."""
+    bind = create_function_from_signature(function.signature, function.params, make_backend(target))
     keys = set()
-    for size in (1, 16, 17):
-        tensors = {name: torch.empty(32)[size:] for name, kind in types.items() if kind.startswith("*")}
-        keys.add(str(bind(**{**dict.fromkeys(kernel.arg_names, size), **tensors, **constants})[1]))
-    return len(keys)
+    for offset, integer in enumerate([1, 16, 17, -100, 2**31, 2**63 - 1]):
+        moved = [None if tensor is None else tensor.new_empty(32)[offset:] for tensor in tensors]
+        keys.add(tuple(bind(*moved, *[integer] * len(integers), *constants)[1]))
+    return keys
 
 
 def main(architecture):
     target = GPUTarget("cuda", architecture, 32)
-    for kernel, types, constants in variants():
-        options = {name: constants.pop(name) for name in list(constants) if name.islower()}
-        signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
-        source = ASTSource(kernel, signature, constants)
-        built = triton.compile(source, target, options | triton_backend._COMPILER_OPTIONS)
-        facts = {"kernel": kernel.__name__, "ptx": built.asm["ptx"], **resources(built.asm["cubin"])}
-        facts["specialisations"] = specialisations(kernel, types, constants, target)
-        print(json.dumps({**facts, **constants, **options}))
+    for kernel, _, *arguments in variants():
+        keys = specialisations(kernel.function, *arguments, target)
+        bound = dict(zip(kernel.function.arg_names, min(keys, key=str), strict=True))
+        signature = {name: kind for name, (kind, _) in bound.items()}
+        constants = {name: value for name, (kind, value) in bound.items() if kind == "constexpr"}
+        built = triton.compile(ASTSource(kernel.function, signature, constants), target, kernel.options)
+        facts = {"kernel": built.name, "ptx": built.asm["ptx"], **resources(built.asm["cubin"])}
+        print(json.dumps({**facts, "specialisations": len(keys), **constants}))

@@ -1,11 +1,12 @@
-"""What only a GPU can show, through the metric."""
+"""What only a GPU can show, through the public functions."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 
-from domainloss import DomainCrossEntropy
+from domainloss import DomainCrossEntropy, linear_token_losses
 from domainloss.kernels import resolve_backend, token_losses
 from domainloss.kernels.layout import Column
 from tests.kernels.reference import reference_losses, reference_sums
@@ -18,6 +19,15 @@ def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton", minversion="3.3")
     return request.param
+
+
+@contextlib.contextmanager
+def no_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class Case:
@@ -80,13 +90,72 @@ def test_an_update_never_waits_for_the_device(case):
     metric, batch = case.metric(), case.batch()
     expected = case.sums(batch, batch)
     losses = token_losses(*batch[:2], shift_labels=True, backend=case.backend)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_sync():
         metric.update(*batch)
         metric.update_losses(losses, *batch[1:])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(metric.sums, expected)
+
+
+def test_a_reset_never_waits_for_the_device(case):
+    metric, batch = case.metric(), case.batch()
+    metric.update(*batch)
+    with no_sync():
+        metric.reset()
+        metric.update(*batch)
+    assert torch.equal(metric.sums, case.sums(batch))
+
+
+@pytest.mark.parametrize("document_length", [1, 5, 700])
+def test_packed_rows_have_the_sums_of_their_documents_without_a_sync(case, document_length):
+    logits, labels, ids, sizes = batch = case.batch()
+    length = labels.shape[1]
+    sequence_ids = (torch.arange(length, device="cuda") // document_length % 2).expand_as(labels)
+    metric = case.metric()
+    metric.update(*batch, sequence_ids=sequence_ids)
+    with no_sync():
+        metric.update(*batch, sequence_ids=sequence_ids)
+    losses = reference_losses(logits, labels, shift_labels=True).roll(1, 1)
+    tensors = [tensor.cpu() for tensor in (losses, labels, ids.view(len(ids), -1).expand_as(labels), sizes)]
+    documents = [slice(max(start, 1), start + document_length) for start in range(0, length, document_length)]
+    expected = sum(
+        reference_sums(case.domains, *(tensor[:, document] for tensor in tensors), case.vocab_size)
+        for document in documents
+    )
+    torch.testing.assert_close(metric.sums.cpu(), 2 * expected, rtol=1e-5, atol=0)
+
+
+def head(dtype):
+    """Hidden states, a weight and labels. The values are so few that their products are exact even in bfloat16."""
+    hidden = torch.randint(-1, 2, (3, 70, 64), device="cuda").to(dtype)
+    weight = torch.randint(-2, 3, (50_257, 64), device="cuda").to(dtype) / 4
+    labels = torch.randint(len(weight), (3, 70), device="cuda")
+    labels[:, 2::5] = -100
+    return hidden, weight, labels
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("capped", [False, True])
+def test_losses_from_hidden_states_match_float64(backend, dtype, autocast, capped):
+    hidden, weight, labels = head(dtype)
+    logits, options = hidden.double() @ weight.double().T, {}
+    if capped:
+        options = {"bias": weight[:, 0], "scale": 0.7, "softcap": 5.0}
+        logits = 5 * torch.tanh(0.7 * (logits + weight[:, 0]) / 5)
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        losses = linear_token_losses(hidden, weight, labels, shift_labels=True, backend=backend, **options)
+    assert losses.dtype == torch.float32
+    expected = reference_losses(logits, labels, shift_labels=True)
+    torch.testing.assert_close(losses.cpu().double(), expected, rtol=1e-5, atol=0)
+
+
+def test_losses_from_hidden_states_never_wait_for_the_device(backend):
+    hidden, weight, labels = head(torch.bfloat16)
+    options = {"bias": weight[:, 0], "scale": 0.7, "softcap": 5.0, "shift_labels": True, "backend": backend}
+    expected = linear_token_losses(hidden, weight, labels, **options)
+    with no_sync():
+        losses = linear_token_losses(hidden, weight, labels, **options)
+    assert torch.equal(losses, expected)
 
 
 def test_a_graph_replays_on_new_batches_and_after_a_reset(case):

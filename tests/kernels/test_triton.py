@@ -1,10 +1,12 @@
 """What the compiler's output and the interpreter can show of the kernels' cost and safety, with no GPU."""
 
+import contextlib
 import json
-import math
 import random
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from domainloss import DomainCrossEntropy
 from domainloss.kernels import backends
+from domainloss.kernels.layout import IGNORED, Column
 from tests.kernels.reference import reference_losses, reference_sums
 
 pytest.importorskip("triton", minversion="3.3")
@@ -34,21 +37,15 @@ def test_every_variant_compiles_to_lean_code_that_refuses_cpu_tensors(python):
     """
     *lines, refusal = python(code, TRITON_INTERPRET="0").splitlines()
     assert "TRITON_INTERPRET=1" in refusal
-    for variant, architecture in zip(map(json.loads, lines), [80] * 13 + [90] * 13, strict=True):
+    for variant, architecture in zip(map(json.loads, lines), [80] * 18 + [90] * 18, strict=True):
         ptx = variant.pop("ptx")
         assert f".target sm_{architecture}" in ptx
         assert variant["stack"] == 0, variant
         assert variant["specialisations"] == 1, variant
         # The approximate logarithm has an absolute error that would swamp a small loss.
         assert "lg2.approx" not in ptx, variant
-        atomics = [set(name.split(".")) for name in re.findall(r"\b(?:atom|red)\.\S+", ptx)]
-        if variant["kernel"] == "sums_kernel":
-            assert not atomics, variant
-            continue
-        assert all(atomic & {"b64", "u64"} and "gpu" in atomic for atomic in atomics), variant
-        # A part is stored before its arrival is released, and the others are read after theirs are acquired.
-        assert re.search(r"(?s)st\.global.*bar\.sync.*atom\S*acq_rel.*bar\.sync.*ld\.volatile\.global", ptx), variant
-        if variant["DENSE"]:
+        assert not re.search(r"\b(?:atom|red)\.", ptx), variant
+        if variant["kernel"] != "sums_kernel" and variant["DENSE"]:
             (loop,) = [
                 body for _, body in re.findall(r"(?s)(\$L__BB\w+):(?=(.*?)bra(?:\.uni)?\s+\1;)", ptx) if "ex2" in body
             ]
@@ -112,8 +109,9 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("per_token", [False, True])
 @pytest.mark.parametrize("has_bytes", [False, True])
 @pytest.mark.parametrize("shift", ["none", "by the metric", "by views"])
-@pytest.mark.parametrize("vocab_size", [11, 4099], ids=["whole rows", "split rows"])
-def test_an_update_is_two_launches_and_no_torch_kernel(launches, vocab_size, shift, has_bytes, per_token):
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_update_is_two_launches_and_no_torch_kernel(launches, packed, shift, has_bytes, per_token):
+    vocab_size = 11
     logits = torch.randn(2, 3, vocab_size, requires_grad=True)
     labels, ids, sizes = torch.randint(vocab_size, (2, 3)), torch.randint(2, (2, 3)), torch.randint(5, (2, 3))
     if shift == "by views":
@@ -122,62 +120,73 @@ def test_an_update_is_two_launches_and_no_torch_kernel(launches, vocab_size, shi
     sizes, options = sizes if has_bytes else None, {"shift_labels": shift == "by the metric"}
     metric = DomainCrossEntropy(["a", "b"], backend="triton", **options)
     batch = logits, labels, ids if per_token else ids[:, 0], sizes
+    sequence_ids = torch.zeros_like(labels, dtype=torch.int16) if packed else None
     with Operators() as operators:
-        metric.update(*batch)
+        metric.update(*batch, sequence_ids=sequence_ids)
     assert [launch.kernel for launch in launches] == ["losses_kernel", "sums_kernel"]
-    assert operators.names == (["empty"] if vocab_size == 11 else ["empty", "new_empty"])
+    assert operators.names == ["empty"]
     expected = reference_sums(2, reference_losses(logits, labels, **options), labels, ids, sizes, vocab_size, **options)
     torch.testing.assert_close(metric.sums, expected, rtol=3e-6, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "vocab_size", "programs"),
-    [(1, 256_000, 32), (8, 128_256, 248), (32, 32_000, 224), (300, 50_257, 1200), (1024, 256_000, 1024), (3, 99, 3)],
-)
-def test_few_rows_are_split_to_fill_the_chip(monkeypatch, tokens, vocab_size, programs):
-    kernels, grids = backends.load("triton"), []
-
-    class Kernel:
-        def __getitem__(self, grid):
-            return lambda *_, **__: grids.append(grid)
-
-    monkeypatch.setattr(kernels, "losses_kernel", Kernel())
-    logits = torch.empty(1, tokens, vocab_size, dtype=torch.bfloat16, device="meta")
-    kernels.token_losses(logits, logits[..., 0].long(), logits[..., 0].float(), -100, False)
-    assert [math.prod(grid) for grid in grids] == [programs]
+@interpreted
+def test_a_scored_row_is_read_once_and_an_ignored_one_never(launches):
+    kernels, logits = backends.load("triton"), torch.randn(1, 2, 50257).bfloat16()
+    kernels.token_losses(logits, torch.tensor([[77, -100]]), torch.empty(1, 2), -100, False)
+    for first in (0, 78):
+        kernels.partial_sums(logits, torch.tensor([[77, IGNORED]]), torch.empty(3, 1, 2), first)
+    assert [launch.values_read for launch in launches] == [50257 + 2] * 3
 
 
 @interpreted
-def test_split_rows_give_equal_bits_in_any_order_whatever_the_scratch_held(target, launches, monkeypatch):
-    logits, labels = 3 * torch.randn(6, 8201), torch.tensor([0, 8200, 4100, 7, -100, 8201])
-    logits[1, :8000], logits[3, 5000] = -math.inf, math.nan
-    first = target.losses(logits, labels)
-    torch.testing.assert_close(first.double(), reference_losses(logits, labels), rtol=3e-6, atol=0, equal_nan=True)
-    kernels = backends.load("triton")
-    scratch = kernels._scratch(first)
-    monkeypatch.setattr(kernels, "_scratch", lambda _: scratch)
-    words = scratch.view(torch.int64)
-    # Replaying a graph finds the scratch as the last call left it.
-    for spoil in [words.zero_, lambda: words.fill_(3), lambda: words.fill_(-1), words.random_, lambda: None]:
-        spoil()
-        assert torch.equal(target.losses(logits, labels).view(torch.int32), first.view(torch.int32))
-    assert {launch.grid for launch in launches} == {(6, 4)}
+def test_sequences_with_nothing_to_add_cost_no_reduction(launches):
+    from triton.runtime.interpreter import ReduceOps
+
+    places = torch.arange(1000)[None]
+    labels, reductions = torch.where(places % 250 == 0, 0, -100), []
+    for sequence_ids in (places // 250, places):
+        sums = torch.zeros(2, len(Column), dtype=torch.float64)
+        batch = torch.ones(1, 1000), labels, torch.zeros_like(labels), None, sequence_ids
+        with mock.patch.object(ReduceOps, "apply", autospec=True, side_effect=ReduceOps.apply) as reduce:
+            backends.load("triton").accumulate(sums, *batch, None, -100, False)
+        assert sums[0, Column.SEQUENCES] == 4
+        reductions.append(reduce.call_count)
+    assert reductions[0] == reductions[1] > 0
 
 
-@interpreted
-def test_a_split_row_is_read_once(target, launches):
-    target.losses(torch.randn(1, 50257).bfloat16(), torch.tensor([77]))
-    ((_, parts),) = [launch.grid for launch in launches]
-    assert parts > 1
-    # Beyond the row: the label and its logit for each part, and the two results of each.
-    assert launches[0].values_read == 50256 + 4 * parts
+def test_a_binary_is_reused_only_on_its_own_device_with_its_own_dtypes_and_constants(monkeypatch):
+    from triton.compiler import CompiledKernel
 
+    from domainloss.kernels.triton_launch import Kernel
 
-@interpreted
-def test_the_probe_reaches_whole_and_split_rows(launches, monkeypatch):
-    monkeypatch.setattr(backends, "_resolved", {})
-    backends.resolve_backend("triton", "cpu")
-    assert {launch.grid[1] > 1 for launch in launches if launch.kernel == "losses_kernel"} == {False, True}
+    current, binaries = [0], []
+
+    @contextlib.contextmanager
+    def enter(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    def compile_and_run(*_, **__):
+        binary, devices = mock.MagicMock(CompiledKernel), [current[-1]]
+        binary.__getitem__.return_value = lambda *_: devices.append(current[-1])
+        binaries.append(devices)
+        return binary
+
+    def function(first, second, size, CONSTANT):
+        pass
+
+    kernel = Kernel(function)
+    kernel.function = {(1,): compile_and_run}
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "device", enter)
+    bytes_, floats = torch.empty(1, dtype=torch.uint8), torch.empty(1)
+    variants = [(0, None, 1), (1, None, 1), (0, bytes_, 1), (0, floats, 1), (0, None, 2)]
+    for size in (1, 2**40):
+        for device, second, constant in variants:
+            first = SimpleNamespace(dtype=torch.float32, get_device=mock.Mock(return_value=device))
+            kernel.launch(1, (first, second), (size,), (constant,))
+    assert binaries == [[device, device] for device, _, _ in variants]
 
 
 @interpreted
