@@ -206,3 +206,10 @@ def test_a_replacement_tells_a_batch_from_the_total_and_refuses_bad_labels():
     metric.update(torch.zeros(1, 4), torch.tensor([4]))
     with pytest.raises(ValueError, match="out of range"):
         metric.compute()
+
+
+def test_perplexity_is_the_exponential_of_the_cross_entropy_to_the_bit():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(20):
+        batch = 3 * torch.randn(2, 5, 50, generator=generator), torch.randint(50, (2, 5), generator=generator)
+        assert torch.equal(LanguagePerplexity()(*batch), torch.exp(LanguageCrossEntropy()(*batch)))

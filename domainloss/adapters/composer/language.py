@@ -1,5 +1,6 @@
 """Replacements for Composer's language metrics that tell "no data" from NaN."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from domainloss._warnings import Backoff
 from domainloss.kernels import scored_losses
+from domainloss.kernels.operators import is_compiling
 from domainloss.metrics.base import SumMetric
 from domainloss.metrics.no_data import NO_DATA
 from domainloss.metrics.overwritten import check_not_overwritten
@@ -28,7 +30,8 @@ def logits_and_labels(output: Mapping[str, Any] | Tensor, target: Tensor) -> tup
             f"Expected one label for each row of logits, but got logits of shape {tuple(logits.shape)} and labels of "
             f"shape {tuple(target.shape)}."
         )
-    return logits, target.reshape(logits.shape[:-1]).to(logits.device)
+    labels = target if target.shape == logits.shape[:-1] else target.reshape(logits.shape[:-1])
+    return logits, labels if labels.device == logits.device else labels.to(logits.device)
 
 
 class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
@@ -59,13 +62,17 @@ class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
             check_not_overwritten(logits, labels, self.ignore_index)
             self._logits_checked = True
         self._move_to(logits.device)
-        labels = labels.to(self.device, torch.int64)
-        scored = labels != self.ignore_index
-        self._result = None
-        self.sum_loss = self.sum_loss + losses.to(self.device).sum(dtype=torch.float64)
-        self.total_items = self.total_items + scored.count_nonzero()
-        bad = scored & (labels.clamp(0, logits.shape[-1] - 1) != labels)
-        self._bad_labels = self._bad_labels + bad.count_nonzero()
+        # LLM-Shearing calls this once per domain, so each small operation and attribute write shows in its step time.
+        if not (losses.is_cpu and labels.dtype == torch.int64):
+            losses, labels = losses.to(self.device), labels.to(self.device, torch.int64)
+        loss, scored = losses.sum(dtype=torch.float64), labels != self.ignore_index
+        vars(self).update(
+            _result=None, sum_loss=self.sum_loss + loss, total_items=self.total_items + scored.count_nonzero()
+        )
+        # A label out of range makes the loss NaN, but to look at a GPU's loss would be a host sync.
+        if not loss.is_cpu or is_compiling() or math.isnan(loss):
+            bad = scored & (labels.clamp(0, logits.shape[-1] - 1) != labels)
+            self._bad_labels = self._bad_labels + bad.count_nonzero()
 
     def compute(self) -> Any:
         if self._result is None:
@@ -91,7 +98,7 @@ class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
         if not loss.isfinite():
             self._backoff.warn("non_finite", f"{self!r} has a non-finite loss over {tokens:.0f} scored tokens.")
             loss = torch.full_like(loss, torch.nan)
-        return self._from_loss(loss).float()
+        return self._from_loss(loss.float())
 
     def _from_loss(self, loss: Tensor) -> Tensor:
         return loss
