@@ -23,7 +23,7 @@ def check_ranks_agree(what: str, settings: Mapping[str, object], group: Any = No
     if not _ranks.is_distributed() or dist.get_world_size(group) == 1:
         return
     here = _ranks.world(group)
-    text = json.dumps(dict(settings), sort_keys=True, default=lambda value: value.tolist())  # NumPy's and torch's
+    text = json.dumps(dict(settings), sort_keys=True, default=lambda value: value.tolist())  # NumPy scalars
     digests = torch.zeros(here.size, dtype=torch.int64, device="cpu")
     digests[here.rank] = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
     if len(set(_ranks.sum_over_ranks(digests, group).tolist())) > 1:
@@ -65,4 +65,4 @@ def _show_ranks(ranks: Sequence[int]) -> str:
 
 
 def _join_first(parts: Sequence[str], separator: str) -> str:
-    return separator.join([*parts[:_MOST_SHOWN], "..."] if len(parts) > _MOST_SHOWN else parts)
+    return separator.join([*parts[:_MOST_SHOWN], "and others"] if len(parts) > _MOST_SHOWN else parts)

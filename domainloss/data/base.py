@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate, get_worker_info
 
+from domainloss._agreement import check_ranks_agree
 from domainloss._checks import as_integer
 from domainloss._ranks import world
 from domainloss.metrics.domains import Domains
@@ -120,3 +121,9 @@ class DomainLoader(DataLoader[Any]):
         super().__init__(datasets, batch_size=batch_size, sampler=sampler, collate_fn=collate, **kwargs)
         self.domains = datasets.names
         self.domain_key = collate.domain_key
+        self._sizes, self._process_group = datasets.sizes, sampler.process_group
+
+    def _check_ranks(self, **settings: object) -> None:
+        """Each rank works out the whole order and takes its part, so a difference would lose and repeat samples."""
+        settings |= {"domains": self.domains, "sizes": self._sizes}
+        check_ranks_agree(type(self).__name__, settings, self._process_group)

@@ -43,6 +43,7 @@ class Cursor:
             self._layouts.append("1" if len(shard_sizes) == 1 else f"{len(shard_sizes)} ({digest}), {window} at a time")
         self._lookahead = Lookahead(datasets.datasets, self._orders, repeats=on_exhausted == "repeat")
         self.delivered = Position((0,) * len(self.names), (0,) * len(self.names))
+        self.resumed_at = self.delivered
         self.batches_in_epoch = 0
         self.prefetch = Prefetch(self.delivered)
         self.set_proportions(self.checked(proportions))
@@ -77,6 +78,15 @@ class Cursor:
         mine = slice(world.rank * rows, (world.rank + 1) * rows)
         for domain, number in zip(draws.domains[mine], draws.numbers[mine], strict=True):
             yield Ticket(domain, self._orders[domain][number])
+
+    def settings(self) -> dict[str, object]:
+        """What the order of the samples depends on, besides the names, sizes and proportions."""
+        return {
+            "seed": self.seed,
+            "on_exhausted": self.on_exhausted,
+            "shards": self._layouts,
+            "samples drawn before the resume": self.resumed_at.drawn,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -115,7 +125,7 @@ class Cursor:
             tuple(as_integer(deficit, "the loader state's deficits") for deficit in deficits.values()),
         )
         self.batches_in_epoch = as_integer(state["batches_in_epoch"], "the loader state's batches_in_epoch", minimum=0)
-        self.delivered = position
+        self.delivered = self.resumed_at = position
         self.set_proportions(proportions)
 
 

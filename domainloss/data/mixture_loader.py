@@ -65,7 +65,11 @@ class MixtureLoader(DomainLoader):
         return {name: drawn / max(size, 1) for name, drawn, size in counts}
 
     def set_proportions(self, proportions: Mapping[str, float] | Sequence[float]) -> None:
-        """Use these from the very next batch. Every rank must call it, and the values of rank 0 win."""
+        """Use these from the very next batch. Every rank must call it, and the values of rank 0 win.
+
+        All ranks raise a ``ValueError`` if their loaders differ in anything else that the schedule depends on.
+        """
+        self._check_ranks(batch_size=self.batch_size, drop_last=bool(self.drop_last), **self._cursor.settings())
         outcome: dict[str, float] | Exception
         try:
             outcome = self._cursor.checked(proportions)

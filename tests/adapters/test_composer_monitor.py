@@ -85,6 +85,22 @@ def test_packed_rows_from_any_loader_follow_their_targets(model):
     assert_logs_match(run, witness, ["train", "eval"])
 
 
+@pytest.mark.parametrize("model", [Bigram, Sliced, hugging_face_model])
+@pytest.mark.parametrize("key", ["sequence_id", "position_ids"])
+def test_a_packed_batch_has_the_stderr_of_its_documents(model, key):
+    marks = {"sequence_id": [0, 0, 0, 1, 1, 2, 2, 2], "position_ids": [0, 1, 2, 0, 1, 0, 1, 2]}
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in corpus(web=4)["web"]]
+    loader = EvalLoader({"web": [row | {key: torch.tensor(marks[key])} for row in rows]}, 4)
+    witness, monitor = Witness(), DomainLossMonitor(DOMAINS)
+    options = {"train_dataloader": loader, "eval_dataloader": loader, "max_duration": "1ba"}
+    trainer(model(), callbacks=[witness, monitor], **options).fit()
+    for label, step in [("train", 0), ("eval", 1)]:
+        # A row's losses are those of its tokens 1 to 7.
+        documents = [part for row in witness.sequences[label, "web", step] for part in (row[:2], row[2:4], row[4:])]
+        result = monitor.reports[label]["web"]
+        assert (result.sequences, result.stderr) == (12, approx(reference.stderr(documents), rel=1e-4))
+
+
 def test_a_standalone_eval_is_measured_and_does_not_mix():
     witness = Witness()
     run = trainer(callbacks=[witness, *mixing_callbacks()])

@@ -7,6 +7,7 @@ pytest.importorskip("transformers", minversion="4.57")
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, default_data_collator
 
 from domainloss.adapters.transformers import HealthCallback, track_domains
+from tests import reference
 from tests.adapters.trainer_run import (
     DOMAINS,
     EVAL,
@@ -157,6 +158,66 @@ def test_trl_with_lora_is_measured_from_its_fused_head(tmp_path, options):
     run.train()
     assert train_logs(run) == expected_train_logs(found)
     assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), rel=1e-5)
+
+
+DOCUMENTS = samples(2, web=5, code=5, rare=5)
+
+
+def assert_reports_the_documents(run, rows):
+    tracker = track_domains(run, DOMAINS)
+    run.evaluate(rows)
+    for name in DOMAINS:
+        seqs = []
+        for ids in (torch.tensor([row["input_ids"]]) for row in DOCUMENTS if row["domain"] == name):
+            seqs += reference.sequences(run.model(input_ids=ids).logits, ids, ids[:, 0] * 0, shift=True)[0]
+        result = tracker.reports["eval"][name]
+        assert (result.sequences, result.stderr) == (5, approx(reference.stderr(seqs), rel=1e-4))
+
+
+def bigram():
+    """Blind to the context, so that a document's losses are the same however the batch marks its boundaries."""
+    model = llama(initializer_range=0.3, use_cache=False)
+    torch.nn.init.zeros_(model.model.layers[0].self_attn.o_proj.weight)
+    return model
+
+
+@pytest.mark.parametrize(("size", "positions"), [(1, True), (4, True), (15, True), (4, False)])
+def test_flattened_documents_have_the_same_stderr_at_any_batch_size(tmp_path, size, positions):
+    given = {"data_collator": DataCollatorWithFlattening(return_position_ids=positions)}
+    assert_reports_the_documents(trainer(tmp_path, bigram(), given=given, per_device_eval_batch_size=size), DOCUMENTS)
+
+
+@pytest.mark.parametrize("size", [1, 4, 15])
+def test_trls_padding_free_has_the_same_stderr_at_any_batch_size(tmp_path, size):
+    run = sft_trainer(tmp_path, padding_free=True, max_length=None, per_device_eval_batch_size=size)
+    assert_reports_the_documents(run, pytest.importorskip("datasets").Dataset.from_list(DOCUMENTS))
+
+
+@pytest.mark.parametrize("key", ["position_ids", "seq_idx", "cu_seq_lens_q"])
+def test_rows_that_the_user_packed_have_the_stderr_of_their_documents(tmp_path, key):
+    flatten = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    rows = []
+    for name in DOMAINS:
+        packed = flatten([row for row in DOCUMENTS if row["domain"] == name])
+        rows.append({each: packed[each].squeeze(0) for each in ("input_ids", "labels", key)} | {"domain": name})
+    options = {"per_device_eval_batch_size": 1, "remove_unused_columns": False}
+    run = trainer(tmp_path, bigram(), given={"data_collator": default_data_collator}, **options)
+    assert_reports_the_documents(run, rows)
+
+
+def _domains_in_another_order(rank, folder):
+    run = trainer(folder, ddp_backend="gloo")
+    track_domains(run, DOMAINS[:: -1 if rank else 1])
+    forwards = []
+    run.model.register_forward_hook(lambda *_: forwards.append(1))
+    for start in (run.evaluate, run.train):
+        with pytest.raises(ValueError, match=r"track_domains .*'rare'\] on rank 0; \['rare', .* on rank 1"):
+            start()
+    return forwards
+
+
+def test_ranks_with_other_domains_all_raise_before_the_first_batch(tmp_path):
+    assert run_on_ranks(2, _domains_in_another_order, tmp_path) == [[], []]
 
 
 def test_trl_with_label_smoothing_runs_two_passes_and_is_scored_without_it(tmp_path):

@@ -22,6 +22,7 @@ class Microbatch:
     domain_ids: Tensor | Sequence[str] | Sequence[int]
     length: int | None
     model_shifts: bool
+    sequence_ids: Tensor | None = None
 
     @property
     def _per_token(self) -> Tensor | None:
@@ -46,10 +47,17 @@ class Microbatch:
 
     def ids_for(self, length: int) -> Tensor | Sequence[str] | Sequence[int]:
         """The ids, shifted as the labels were: a token takes the domain of its target."""
-        ids = self._per_token
-        if ids is None or (length == ids.shape[1] and not self.model_shifts):
-            return self.domain_ids
-        return at_targets(ids)[:, :length]
+        return self.domain_ids if self._per_token is None else self._shifted(self._per_token, length)
+
+    def sequences_for(self, rows: int, length: int) -> Tensor | None:
+        """``None`` also where the model hands over only a part of each row, whose place in it is unknown."""
+        ids = self.sequence_ids
+        if ids is None or ids.shape not in ((rows, length), (rows, length + 1)):
+            return None
+        return self._shifted(ids, length)
+
+    def _shifted(self, ids: Tensor, length: int) -> Tensor:
+        return ids if length == ids.shape[1] and not self.model_shifts else at_targets(ids)[:, :length]
 
 
 class DomainTokens(SumMetric, nlp.LanguageCrossEntropy):
@@ -79,7 +87,8 @@ class DomainTokens(SumMetric, nlp.LanguageCrossEntropy):
         if logits.ndim == 2:
             logits = logits.unflatten(0, (rows, length))
         self._report = None
-        self.metric.update(logits, target.reshape(rows, length).to(logits.device), self.microbatch.ids_for(length))
+        ids, sequences = self.microbatch.ids_for(length), self.microbatch.sequences_for(rows, length)
+        self.metric.update(logits, target.reshape(rows, length).to(logits.device), ids, sequence_ids=sequences)
 
     def report(self) -> Report:
         """One collective per step or eval: the Trainer resets this on all ranks together, so they cache alike."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
 from domainloss._warnings import Backoff
+from domainloss.adapters._sequences import sequence_ids
 from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
 from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
 from domainloss.data.base import DomainLoader
@@ -95,6 +96,7 @@ class DomainLossMonitor(DomainCallback):
         logger.log_metrics(_losses(self._running.report(), "metrics/train/", "_running_loss"))
 
     def eval_start(self, state: State, logger: Logger) -> None:
+        super().eval_start(state, logger)
         if label := self._watched_label(state):
             self._attach(state, state.eval_metrics.setdefault(label, {}), label, state.dataloader)
 
@@ -121,6 +123,9 @@ class DomainLossMonitor(DomainCallback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         check_stored(state, "a DomainLossMonitor state", "running")
         self._running = unpack_losses(state["running"], self._domains, self._running.window)
+
+    def _settings(self) -> dict[str, object]:
+        return {"domains": self.domains}
 
     def _watches(self, label: str) -> bool:
         return self._evaluators is None or label in self._evaluators
@@ -172,7 +177,7 @@ class DomainLossMonitor(DomainCallback):
         inputs = batch.get("labels", batch.get("input_ids"))
         length = inputs.shape[1] if isinstance(inputs, Tensor) and inputs.ndim == 2 else None
         model_shifts = getattr(unwrapped_model(state), "shift_labels", True) is not False
-        self._metric(state, label).microbatch = Microbatch(ids, length, model_shifts)
+        self._metric(state, label).microbatch = Microbatch(ids, length, model_shifts, sequence_ids(batch))
 
     def _undo_failed_attempt(self, state: State, label: str) -> None:
         """Out of memory in eval, Composer starts the batch again in smaller parts, and resets no metric."""

@@ -158,6 +158,9 @@ class DynamicLoadingCallback(DomainCallback):
         self.used_domain_ids = [list(ids) for ids in used.values()]
         self._counts = list(state_dict["counts"]) if ours else [len(ids) for ids in self.used_domain_ids]
 
+    def _settings(self) -> dict[str, object]:
+        return {"set_names": self.set_names}
+
     def _named(self, values: Sequence[Any], what: str) -> dict[str, Any]:
         return by_name(values, self.set_names, what)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from domainloss.adapters._sequences import sequence_ids
 from domainloss.kernels import token_losses
 from domainloss.metrics.inputs import at_targets
 from domainloss.metrics.overwritten import check_not_overwritten
@@ -15,7 +16,7 @@ from domainloss.metrics.overwritten import check_not_overwritten
 
 @dataclass(frozen=True)
 class Pass:
-    """Each position's loss, with the label and the domain that it was scored against.
+    """Each position's loss, with the label, the domain and the sequence that it was scored against.
 
     ``batch_labels`` is a copy of the batch's labels at the time, where a custom loss may go on to mask them.
     """
@@ -23,6 +24,7 @@ class Pass:
     losses: Tensor
     labels: Tensor
     domain_ids: Tensor
+    sequence_ids: Tensor | None
     source: "weakref.ref[Tensor]"
     with_gradient: bool
     batch_labels: Tensor | None = None
@@ -32,10 +34,13 @@ class Scorer:
     def __init__(self, shifts: bool | None) -> None:
         self._shifts, self._logits_checked = shifts, False
 
-    def score(self, inputs: Mapping[str, Any], outputs: Any, ids: Tensor, real: Tensor | None) -> Pass | None:
+    def score(
+        self, inputs: Mapping[str, Any], outputs: Any, ids: Tensor, real: Tensor | None, samples: Tensor | None
+    ) -> Pass | None:
         """``None`` if the outputs have neither logits nor per-token values for these labels.
 
-        ``real``, shaped as ``ids``, is false for the samples that only even out the ranks.
+        ``real``, shaped as ``ids``, is false for the samples that only even out the ranks. ``samples`` has each
+        token's sample, where the collator joined them.
         """
         if (source := source_in(outputs)) is None:
             return None
@@ -49,7 +54,9 @@ class Scorer:
             losses, labels, ids = -source.detach(), labels[:, : source.shape[1]], ids[:, : source.shape[1]]
         else:
             return None
-        return Pass(losses, labels, ids, weakref.ref(source), _has_gradient(outputs))
+        if (sequences := sequence_ids(inputs, samples)) is not None:
+            sequences = (at_targets(sequences) if self._shifts else sequences)[:, : labels.shape[1]]
+        return Pass(losses, labels, ids, sequences, weakref.ref(source), _has_gradient(outputs))
 
     def masked_later(self, scored: Pass, inputs: Mapping[str, Any]) -> Tensor:
         """The pass's labels, less those that were masked in ``inputs`` after it."""

@@ -10,6 +10,7 @@ from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor, nn
 from transformers import Trainer
 
+from domainloss._agreement import check_ranks_agree
 from domainloss._checks import listed
 from domainloss._warnings import Backoff
 from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator, without_ids
@@ -65,6 +66,7 @@ class _Batch:
     tokens: Any
     ids: Tensor
     real: Tensor | None
+    joined_samples: Tensor | None
 
     def aligned_with(self, tokens: Any) -> tuple[Tensor, Tensor | None]:
         """``ids`` and ``real``, following any rows that a subclass moved on the way to ``compute_loss``."""
@@ -110,8 +112,13 @@ class DomainTracker:
         wrap(trainer.callback_handler, "on_train_begin", self._on_train_begin)
 
     def _on_train_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        self._check_ranks()
         self._reset_window()
         return original(*args, **kwargs)
+
+    def _check_ranks(self) -> None:
+        # Not in `track_domains`, which ranks may call in turn, as under `main_process_first`.
+        check_ranks_agree("track_domains", {"domains": self._domains.names})
 
     def _on_training_step(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self._scoring(self._train, inputs, None) as rest:
@@ -133,7 +140,8 @@ class DomainTracker:
             )
         if not isinstance(inputs.get("labels"), Tensor) or inputs["labels"].ndim != 2:
             raise ValueError(f"track_domains needs 'labels' with one per token, but the batch has {listed(inputs)}.")
-        self._batch = _Batch(metric, inputs.get("input_ids"), inputs[IDS_KEY], real)
+        joined_samples = inputs.get(SAMPLES_KEY) if inputs[IDS_KEY].ndim > 1 else None
+        self._batch = _Batch(metric, inputs.get("input_ids"), inputs[IDS_KEY], real, joined_samples)
         try:
             yield without_ids(inputs)
             if self._batch is not None:
@@ -150,6 +158,7 @@ class DomainTracker:
         if self._batch is None:
             return original(model, without_ids(inputs), *args, **kwargs)
         metric, (ids, real) = self._batch.metric, self._batch.aligned_with(inputs.get("input_ids"))
+        samples = self._batch.joined_samples
         batch = dict(inputs)  # the Trainer may take the labels out
         passes: list[Pass] = []
 
@@ -157,7 +166,7 @@ class DomainTracker:
             seen, expected = given.get("input_ids", next(iter(positional), None)), batch.get("input_ids")
             # A subclass may have masked more labels since.
             latest = {key: value for key, value in [*inputs.items(), *given.items()] if isinstance(value, Tensor)}
-            if _same(seen, expected) and (found := self._scorer.score(batch | latest, outputs, ids, real)):
+            if _same(seen, expected) and (found := self._scorer.score(batch | latest, outputs, ids, real, samples)):
                 if self._may_mask and isinstance(inputs.get("labels"), Tensor):
                     found = replace(found, batch_labels=inputs["labels"].clone())
                 passes.append(found)
@@ -165,7 +174,8 @@ class DomainTracker:
         with model.register_forward_hook(on_forward, with_kwargs=True):
             returned = original(model, inputs, *args, **kwargs)
         if main := self._main_pass.among(passes, returned, training=metric is self._train):
-            metric.update_losses(main.losses, self._scorer.masked_later(main, inputs), main.domain_ids)
+            labels = self._scorer.masked_later(main, inputs)
+            metric.update_losses(main.losses, labels, main.domain_ids, sequence_ids=main.sequence_ids)
             self._batch = None
         return returned
 
@@ -193,6 +203,7 @@ class DomainTracker:
     def _on_evaluation_loop(
         self, original: Method, dataloader: Any, description: str, *args: Any, **kwargs: Any
     ) -> Any:
+        self._check_ranks()
         outer = self._loop  # `compute_metrics` may run a loop of its own
         metric = DomainCrossEntropy(self._domains.names)
         self._loop = _EvalLoop(metric, dataloader, description == "Prediction")
