@@ -75,7 +75,7 @@ def _product(states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor
     if states.dtype == torch.float32:
         torch.mm(states, weight.T, out=logits)
     elif _widens_products(states.device):
-        torch.mm(states, weight.T, out_dtype=torch.float32, out=logits)  # type: ignore[call-overload]
+        torch.mm(states, weight.T, out_dtype=torch.float32, out=logits)  # type: ignore[call-arg]
     else:
         return torch.nn.functional.linear(states, weight, None if bias is None else bias.to(states.dtype))
     return logits if bias is None else logits.add_(bias)

@@ -135,7 +135,7 @@ class DomainCrossEntropy(SumMetric):
     ) -> None:
         is_copy = self._is_counted_elsewhere(losses)
         losses, labels = whole(losses), whole(labels)
-        batch: list[Any] = [
+        batch: Any = [
             as_rows(losses),
             as_rows(labels),
             token_domain_ids(domain_ids, labels, self._domains),
@@ -150,7 +150,8 @@ class DomainCrossEntropy(SumMetric):
             sums = self.sums
             if is_copy:
                 sums = self._copy_sums = torch.zeros_like(sums)
-            operators.accumulate(sums, *batch, vocab_size, self.ignore_index, self.shift_labels, self.backend)
+            options = vocab_size, self.ignore_index, self.shift_labels, self.backend
+            operators.accumulate(sums, *batch, *options)
             if compiling:
                 self._update_count = 1  # reading the count would compile anew for each of its values
             else:

@@ -26,6 +26,26 @@ def test_logits_far_above_the_labels_match_float64(rises, label, dtype):
     assert math.isclose(found.item(), reference_losses(logits.to(dtype), labels).item(), rel_tol=1e-6)
 
 
+@given(
+    level=st.sampled_from([-1000, -64, -33, -32, -31, 0, 31, 32, 33, 64]),
+    gap=st.sampled_from([-40, -5, 0, 5, 64, 1000]),
+    masked=st.sampled_from([-math.inf, -1e30, -1e6, -100]),
+    label=st.integers(0, 8999),
+)
+def test_any_level_of_the_logits_and_any_mask_match_float64(level, gap, masked, label):
+    # Near 0 the kernel subtracts no peak, and a mask sends it to its slower loop.
+    logits, labels = level + gap - torch.arange(9000.0).sin().abs()[None], torch.tensor([label])
+    logits[0, 5000:5100] += masked
+    logits[0, label] = level
+    expected = (logits.double() - level).index_fill(1, labels, -math.inf).logsumexp(1).logaddexp(torch.zeros(1))
+    assert math.isclose(token_losses(logits, labels, backend="numba").item(), expected.item(), rel_tol=3e-6)
+
+
+def test_the_caller_keeps_its_denormals():
+    token_losses(torch.zeros(1, 100), torch.tensor([0]), backend="numba")
+    assert (torch.tensor(1e-30) * 1e-10).item() > 0
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("pool", ["torch's", "our own"])
 def test_threads_follow_torch_and_survive_concurrent_calls_forks_and_exit(python, pool):
@@ -74,7 +94,7 @@ def test_a_cpu_without_half_floats_is_right_and_compiles_once_unless_the_cache_i
         from domainloss.kernels import numba_backend, token_losses
 
         def compilations():
-            return (not numba_backend._fill_results.cache_hits) + len(numba_backend._add_batch.stats.cache_misses)
+            return (not numba_backend.fill_results.cache_hits) + len(numba_backend._add_batch.stats.cache_misses)
 
         every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16)
         logits = torch.stack([every_half, torch.zeros_like(every_half)], 1)

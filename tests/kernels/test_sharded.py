@@ -92,7 +92,7 @@ def expected_sums(seeds):
     """Of one batch for each seed, with shifted labels and packed rows."""
     total = 0
     for seed in seeds:
-        hidden, weight, bias, labels = batch(seed)
+        hidden, *_, labels = batch(seed)
         losses = reference_losses(reference_logits(hidden, *batch()[1:3]), labels, shift_labels=True)
         total += reference_sums(2, losses, labels, labels % 2, None, None, -100, True, labels // 4)
     return total
