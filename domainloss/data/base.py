@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from domainloss._agreement import check_ranks_agree
 from domainloss._checks import as_integer
 from domainloss._ranks import world
-from domainloss.metrics.domains import Domains
+from domainloss.domains import Domains
 
 
 class Ticket(NamedTuple):

@@ -12,7 +12,7 @@ from domainloss.data.base import DomainDatasets, Ticket
 from domainloss.data.lookahead import Lookahead
 from domainloss.data.order import SampleOrder
 from domainloss.data.schedule import Draws, Position, Schedule
-from domainloss.metrics.domains import by_name, normalised
+from domainloss.domains import by_name, normalised
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Domain names, the metric, its report and the running window."""
+"""The metric, its report and the running window."""
 
 from domainloss.metrics.cross_entropy import DomainCrossEntropy
 from domainloss.metrics.report import Report

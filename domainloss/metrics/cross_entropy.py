@@ -13,12 +13,12 @@ from domainloss._agreement import check_ranks_agree
 from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored
 from domainloss._ranks import global_ranks, is_distributed, world
 from domainloss._warnings import Backoff
+from domainloss.domains import Domains
 from domainloss.kernels import check_backend, check_labels, operators, token_losses
 from domainloss.kernels.dtensors import ranks_with_copies, whole
 from domainloss.kernels.layout import Column, Fault
 from domainloss.kernels.operators import is_compiling
 from domainloss.metrics.base import SumMetric
-from domainloss.metrics.domains import Domains
 from domainloss.metrics.inputs import DomainIds, as_rows, check_losses, token_domain_ids, token_integers
 from domainloss.metrics.report import Report, warn_non_finite
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from domainloss._checks import as_integer
+from domainloss.domains import Domains
 from domainloss.kernels.dtensors import whole
-from domainloss.metrics.domains import Domains
 
 DomainIds = Tensor | Sequence[str] | Sequence[int] | str
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from domainloss._checks import VERSION_KEY, check_same_names, check_stored
 from domainloss._warnings import Backoff
+from domainloss.domains import Domains
 from domainloss.kernels.layout import Column
-from domainloss.metrics.domains import Domains
 from domainloss.metrics.result import DomainResult, Sums, result_of
 
 _LOSS_COLUMNS = (Column.LOSS, Column.LOSS_SQUARED, Column.LOSS_BY_TOKENS)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from domainloss._checks import VERSION_KEY, as_integer, check_stored
+from domainloss.domains import Domains
 from domainloss.kernels.layout import Column
-from domainloss.metrics.domains import Domains
 from domainloss.metrics.report import Report
 
 _EMPTY = Report(None, np.zeros((0, len(Column))))

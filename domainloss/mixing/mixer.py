@@ -7,8 +7,8 @@ from typing import Any, SupportsFloat
 
 from domainloss._checks import VERSION_KEY, as_float, check_same_names, check_stored, listed
 from domainloss._warnings import Backoff, warn
+from domainloss.domains import Domains, by_name, normalised
 from domainloss.metrics import DomainResult, Report
-from domainloss.metrics.domains import Domains, by_name, normalised
 from domainloss.metrics.no_data import NO_DATA
 from domainloss.mixing.guard import Guard, Hold, hold, limit, within_bounds
 from domainloss.mixing.rules import ExcessLoss, Rule

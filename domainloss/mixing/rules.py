@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from domainloss._checks import as_finite
-from domainloss.metrics.domains import Domains
+from domainloss.domains import Domains
 
 
 class Rule(Protocol):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from domainloss._checks import as_finite, listed
 from domainloss._warnings import warn
-from domainloss.metrics.domains import Domains
+from domainloss.domains import Domains
 
 _MAX_EXPONENT = 5.0  # published ones are below 1
 _Vector = NDArray[np.float64]

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
 from domainloss._warnings import Backoff
-from domainloss.adapters._sequences import sequence_ids
 from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
 from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
 from domainloss.data.base import DomainLoader
+from domainloss.domains import Domains
 from domainloss.kernels import check_backend
 from domainloss.metrics import Report, RunningLoss
-from domainloss.metrics.domains import Domains
 from domainloss.metrics.no_data import NO_DATA
 from domainloss.metrics.report import warn_non_finite
 from domainloss.metrics.running import pack_losses, unpack_losses
+from domainloss.training.sequences import sequence_ids
 
 _METRIC = "DomainTokens"
 _NEVER_FED = (

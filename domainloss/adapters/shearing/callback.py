@@ -16,7 +16,7 @@ from domainloss.adapters.composer.logs import log_decision
 from domainloss.adapters.shearing.metrics import DomainCount
 from domainloss.adapters.shearing.set_up import EVALUATOR, check_loaders, check_workers, eval_metrics
 from domainloss.data import MixtureLoader
-from domainloss.metrics.domains import Domains, by_name
+from domainloss.domains import Domains, by_name
 from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule
 from domainloss.mixing.guard import Hold
 from domainloss.mixing.mixer import result_from_loss

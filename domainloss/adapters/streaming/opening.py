@@ -19,7 +19,7 @@ from domainloss.adapters.streaming.cache import Cache
 from domainloss.adapters.streaming.datasets import FolderDataset, RowFormat
 from domainloss.adapters.streaming.folder import INDEX, Downloads, Folder
 from domainloss.adapters.streaming.tokens import TOKEN_DTYPES
-from domainloss.metrics.domains import Domains
+from domainloss.domains import Domains
 
 _MAX_MERGED_ROWS = 1_000_000
 

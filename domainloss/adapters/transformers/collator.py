@@ -9,7 +9,7 @@ from torch import Tensor
 
 from domainloss._checks import as_integer
 from domainloss.adapters.transformers.rows import samples_of
-from domainloss.metrics.domains import Domains
+from domainloss.domains import Domains
 
 IDS_KEY = "domainloss_ids"
 SAMPLES_KEY = "domainloss_samples"

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from domainloss.adapters._sequences import sequence_ids
 from domainloss.kernels import token_losses
 from domainloss.metrics.inputs import at_targets
 from domainloss.metrics.overwritten import check_not_overwritten
+from domainloss.training.sequences import sequence_ids
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from domainloss._checks import listed
-from domainloss.metrics.domains import Domains
+from domainloss.domains import Domains
 
 
 def check_set_up(trainer: Any, domains: Domains, domain_key: str) -> None:

@@ -20,8 +20,8 @@ from domainloss.adapters.transformers.patching import wrap
 from domainloss.adapters.transformers.rows import samples_of
 from domainloss.adapters.transformers.scoring import Pass, Scorer
 from domainloss.adapters.transformers.set_up import check_set_up
+from domainloss.domains import Domains
 from domainloss.metrics import DomainCrossEntropy, Report
-from domainloss.metrics.domains import Domains
 from domainloss.metrics.report import warn_non_finite
 
 ATTRIBUTE = "_domainloss_tracker"

@@ -1,0 +1,1 @@
+"""What every trainer needs, once: the tracker, the mixing controller and the log keys."""
