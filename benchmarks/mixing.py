@@ -19,10 +19,9 @@ from pathlib import Path
 import torch
 
 from domainloss import DomainCrossEntropy, DomainLossWarning, EvalLoader, ExcessLoss, Mixer, MixtureLoader
-from domainloss.cli.corpus import find_domains
-from domainloss.cli.demo_model import ByteTransformer
-from domainloss.cli.demo_text import SEQUENCE_BYTES, ByteSequences, byte_rows, first_bytes
-from domainloss.cli.errors import InputError
+from domainloss.demo.model import ByteTransformer
+from domainloss.demo.text import SEQUENCE_BYTES, ByteSequences, byte_rows, first_bytes
+from domainloss.evaluation import InputError, find_domains
 
 START = {
     "cc": 0.67,

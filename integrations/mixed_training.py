@@ -21,9 +21,8 @@ from domainloss import EvalLoader, ExcessLoss, Guard, MixtureLoader
 from domainloss.adapters.composer import DomainLossMonitor, DynamicMixing, HealthCallback
 
 # The command line's own readers, so that this takes the same files. They are not public: use your own datasets.
-from domainloss.cli.corpus import find_domains
-from domainloss.cli.errors import InputError
-from domainloss.cli.target_files import read_targets
+from domainloss.evaluation import InputError, find_domains
+from domainloss.evaluation.targets import read_targets
 
 Sample = dict[str, torch.Tensor]
 

@@ -17,8 +17,8 @@ from pytest import approx
 
 from domainloss import EvalLoader
 from domainloss.cli.app import app
-from domainloss.cli.history import read_history
-from domainloss.cli.target_files import read_targets
+from domainloss.evaluation.targets import read_targets
+from domainloss.logs.history import read_history
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

@@ -4,9 +4,9 @@ import io
 import sys
 import warnings
 
+from domainloss._errors import InputError
 from domainloss._extras import MissingExtraError, require
 from domainloss._warnings import DomainLossWarning
-from domainloss.cli.errors import InputError
 
 _CLI = {"cli": "typer rich matplotlib"}
 EXTRAS = {"demo": {"composer": "composer"}, "eval": {"transformers": "transformers"}}

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from domainloss._errors import InputError
 from domainloss._extras import require
 from domainloss.cli import EXTRAS
-from domainloss.cli.errors import InputError
 
 
 def demo(
@@ -36,14 +36,14 @@ def demo(
     require("the demo", **EXTRAS["demo"])
     # The model is tiny, and on a busy machine torch's threads spend longer waiting for each other than working.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    from domainloss.cli import drawing
-    from domainloss.cli.demo_console import DemoConsole
+    from domainloss.demo.console import DemoConsole
+    from domainloss.logs import drawing
 
     drawing.check_output(output)
     console = DemoConsole()
     with console.status("Loading the text, torch and Composer"):
         texts, skipped = _read(data)
-        from domainloss.cli.demo_run import Experiment
+        from domainloss.demo.experiment import Experiment
 
         experiment = Experiment(texts, steps=steps, evals=evals, seed=seed)
         backend = experiment.backend()
@@ -57,13 +57,13 @@ def demo(
 
 def _read(data: Path | None) -> tuple[dict[str, bytes], list[Path]]:
     """Return the text of each domain, and the files passed over."""
-    from domainloss.cli.corpus import find_domains
-    from domainloss.cli.drawing import MAX_DRAWN
+    from domainloss.evaluation.folders import find_domains
+    from domainloss.logs.drawing import MAX_DRAWN
 
     folders = {} if data is None else find_domains(data)
     if data is not None and not 2 <= len(folders) <= MAX_DRAWN:
         raise InputError(data, f"the demo mixes 2 to {MAX_DRAWN} domains, one to a folder, and found {len(folders)}")
-    from domainloss.cli.demo_text import MIN_DOMAIN_BYTES, first_bytes, installed_text
+    from domainloss.demo.text import MIN_DOMAIN_BYTES, first_bytes, installed_text
 
     if data is None:
         return {name: first_bytes(documents) for name, documents in installed_text().items()}, []

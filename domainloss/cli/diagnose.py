@@ -25,9 +25,9 @@ def diagnose(
 
     The exit status is 0 with no findings, 1 with findings, and 2 if the log cannot be read or has no losses.
     """
-    from domainloss.cli.diagnosis import diagnose_log
-    from domainloss.cli.logs import find_log
     from domainloss.health.losses import Run
+    from domainloss.logs import find_log
+    from domainloss.logs.diagnosis import diagnose_log
 
     file = find_log(log)
     run = Run(True, interval, accumulation, vocab_size or _vocab_size_beside(file), pretrained)

@@ -51,12 +51,12 @@ def evaluate(
     """
     only = names_in(domains, "--domains")
     require("domainloss eval", **EXTRAS["eval"])
-    from domainloss.cli.eval_data import open_corpus
+    from domainloss.evaluation.corpus import open_corpus
 
     # The data comes first: a broken line should not wait for a model to load.
     with _stdout_to_stderr(), open_corpus(data, only, domain_key, token_dtype) as corpus:
-        from domainloss.cli.eval_model import load_model
-        from domainloss.cli.eval_run import joined_ranks, score
+        from domainloss.evaluation.model import load_model
+        from domainloss.evaluation.scoring import joined_ranks, score
 
         with joined_ranks() as place:
             loaded = load_model(model, place.device, dtype.value, seq_len, corpus.tokenized, trust_remote_code)

@@ -28,10 +28,9 @@ def plot(
     A curve has a gap where there was no data. Marks show where the guard held or limited a domain.
     """
     only = names_in(domains, "--domains")
-    from domainloss.cli import drawing
-    from domainloss.cli.history import read_history
-    from domainloss.cli.logs import find_log
-    from domainloss.cli.target_files import read_targets
+    from domainloss.evaluation.targets import read_targets
+    from domainloss.logs import drawing, find_log
+    from domainloss.logs.history import read_history
 
     drawing.check_output(output)
     file = find_log(log)

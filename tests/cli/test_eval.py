@@ -14,7 +14,7 @@ import torch
 from pytest import approx
 
 from domainloss import Report
-from domainloss.cli.eval_data import open_corpus
+from domainloss.evaluation.corpus import open_corpus
 from tests import reference
 from tests.cli import tiny_model
 from tests.cli.run import domainloss

@@ -6,7 +6,7 @@ import torch
 from pytest import approx
 
 from domainloss import DomainCrossEntropy, ExcessLoss
-from domainloss.cli.target_files import read_targets
+from domainloss.evaluation.targets import read_targets
 from tests.cli.run import domainloss
 from tests.mixing.test_targets import MEASURED, NAMES, PUBLISHED
 

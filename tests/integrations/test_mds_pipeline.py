@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from domainloss.cli.history import read_history
+from domainloss.logs.history import read_history
 from tests.ranks import free_port
 
 pytest.importorskip("composer")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from domainloss import DomainCrossEntropy
-from domainloss.cli.history import read_history
+from domainloss.logs.history import read_history
 from integrations import packed_loop, sample_corpus
 
 DOMAINS = ("code", "prose", "tables")

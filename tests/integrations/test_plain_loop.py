@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from domainloss.cli.history import read_history
+from domainloss.logs.history import read_history
 from tests.ranks import free_port
 
 SCRIPT = Path(__file__).parents[2] / "integrations" / "plain_loop.py"

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from domainloss.cli.errors import InputError
+from domainloss._errors import InputError
 
 MAX_DRAWN = 200
 
@@ -42,7 +42,7 @@ _MARKS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Course:
+class DomainSeries:
     """One domain over time. Keys, and the members of ``held`` and ``limited``, are steps.
 
     A loss of ``None`` is no data, and NaN or infinity is a broken loss. Both leave a gap, and each has its own mark.
@@ -79,7 +79,7 @@ def check_output(path: Path) -> None:
         path.unlink()
 
 
-def save_picture(series: Mapping[str, Course], path: Path, *, title: str = "", unit: str = "step") -> None:
+def save_picture(series: Mapping[str, DomainSeries], path: Path, *, title: str = "", unit: str = "step") -> None:
     """Write the picture in the format that the path's extension names."""
     check_output(path)
     if not 1 <= len(series) <= MAX_DRAWN:
@@ -88,7 +88,7 @@ def save_picture(series: Mapping[str, Course], path: Path, *, title: str = "", u
         draw(series, title=title, unit=unit).savefig(path, dpi=110)
 
 
-def draw(series: Mapping[str, Course], *, title: str = "", unit: str = "step") -> Figure:
+def draw(series: Mapping[str, DomainSeries], *, title: str = "", unit: str = "step") -> Figure:
     """Lay out three panels for each group of up to eight domains."""
     names = list(series)
     rows = math.ceil(len(names) / len(_COLOURS))
@@ -108,7 +108,7 @@ def draw(series: Mapping[str, Course], *, title: str = "", unit: str = "step") -
     return figure
 
 
-def _draw_group(group: Mapping[str, Course], losses: Axes, distances: Axes, proportions: Axes) -> None:
+def _draw_group(group: Mapping[str, DomainSeries], losses: Axes, distances: Axes, proportions: Axes) -> None:
     courses = dict(zip(_COLOURS, group.values(), strict=False))
     for colour, one in courses.items():
         _curve(losses, one.loss, colour)
@@ -155,7 +155,7 @@ def _curve(panel: Axes, points: Mapping[int, float | None], colour: str, *, stai
     panel.plot(steps, values, color=colour, linewidth=1.4, drawstyle=style, marker=".", markersize=5, markevery=dots)
 
 
-def _mark_gaps(panel: Axes, courses: Mapping[str, Course]) -> None:
+def _mark_gaps(panel: Axes, courses: Mapping[str, DomainSeries]) -> None:
     """Mark gaps in a strip below the scale, where they cannot be read as values, with a lane for each colour."""
     gaps = {
         colour: {step: value for step, value in one.loss.items() if value is None or not math.isfinite(value)}

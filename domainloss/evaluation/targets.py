@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from domainloss._checks import VERSION_KEY, as_finite, check_same_names, check_stored, listed
+from domainloss._errors import InputError, blaming
 from domainloss._warnings import warn
-from domainloss.cli.corpus import chosen
-from domainloss.cli.errors import InputError, blaming
-from domainloss.cli.json_files import read_json
+from domainloss.evaluation.folders import chosen
+from domainloss.evaluation.json_lines import read_json
 from domainloss.metrics import Report
 from domainloss.mixing.targets import ScalingLaw, fit_target_loss
 

@@ -15,12 +15,12 @@ from rich.progress import Progress
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from domainloss._errors import InputError, blaming
 from domainloss._ranks import world
 from domainloss._warnings import Backoff
-from domainloss.cli.corpus import describe_skipped
-from domainloss.cli.errors import InputError, blaming
-from domainloss.cli.eval_data import Corpus, Document
-from domainloss.cli.eval_model import Model
+from domainloss.evaluation.corpus import Corpus, Document
+from domainloss.evaluation.folders import describe_skipped
+from domainloss.evaluation.model import Model
 from domainloss.kernels import token_losses
 from domainloss.metrics import DomainCrossEntropy, Report
 from domainloss.metrics.report import warn_non_finite

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from domainloss.cli.errors import InputError, blaming
-from domainloss.cli.lines import MAX_LINE_CHARACTERS, read_lines
+from domainloss._errors import InputError, blaming
+from domainloss._files import MAX_LINE_CHARACTERS, read_lines
 
 _EXPECTED = 'expected one {"text": "..."} on each line'
 _MAX_NAME = 1000

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from domainloss.cli.errors import InputError
-from domainloss.cli.logs.record import FLAGS, NUMBER, STEP_KEYS, Record
+from domainloss._errors import InputError
+from domainloss.logs.record import FLAGS, NUMBER, STEP_KEYS, Record
 
 _STEP_COLUMNS = (*STEP_KEYS, "steps", "batch")
 _HEADING = re.compile(r"(\S*[/_])?loss(/train/total)?|value|\S+crossentropy|(metrics|mixing)/\S+")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from domainloss import DomainLossWarning, ExcessLoss, Guard
-from domainloss.cli.history import read_history
+from domainloss.logs.history import read_history
 from tests.cli.run import domainloss
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from domainloss._checks import listed
-from domainloss.cli.errors import InputError
-from domainloss.cli.json_files import json_texts
-from domainloss.cli.lines import MAX_LINE_CHARACTERS, read_lines
+from domainloss._errors import InputError
+from domainloss._files import MAX_LINE_CHARACTERS, read_lines
+from domainloss.evaluation.json_lines import json_texts
 
 _TEXT = (".txt", ".text", ".md", ".rst")
 # A domain uses the first kind that it has, so that notes.txt or index.json beside the data is not taken for data.

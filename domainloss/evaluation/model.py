@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from domainloss._checks import listed
-from domainloss.cli.errors import InputError, blaming
+from domainloss._errors import InputError, blaming
 
 _DEFAULT_SEQ_LEN = 4096
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")

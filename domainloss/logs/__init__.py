@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from domainloss.cli.errors import InputError
-from domainloss.cli.lines import read_log_lines
-from domainloss.cli.logs.dicts import checked_as_json
-from domainloss.cli.logs.record import Record
-from domainloss.cli.logs.table import find_header, read_table
-from domainloss.cli.logs.text import read_text
+from domainloss._errors import InputError
+from domainloss._files import read_log_lines
+from domainloss.logs.dicts import checked_as_json
+from domainloss.logs.record import Record
+from domainloss.logs.table import find_header, read_table
+from domainloss.logs.text import read_text
 
 __all__ = ["Record", "find_log", "read_log"]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from domainloss._warnings import warn
-from domainloss.cli.logs.dicts import Dicts
-from domainloss.cli.logs.record import NUMBER, Record
+from domainloss.logs.dicts import Dicts
+from domainloss.logs.record import NUMBER, Record
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COMPOSER_HEADER = re.compile(r"\[(Eval )?(?:batch|epoch|token|sample)=(\d+)(?:/\d+)?\]")

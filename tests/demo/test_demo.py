@@ -7,10 +7,10 @@ from matplotlib.image import imread
 
 pytest.importorskip("composer")
 
-from domainloss.cli.demo_console import DemoConsole
-from domainloss.cli.demo_model import ByteTransformer
-from domainloss.cli.demo_run import Experiment
-from domainloss.cli.demo_text import MAX_DOMAIN_BYTES, SEQUENCE_BYTES, first_bytes, split
+from domainloss.demo.console import DemoConsole
+from domainloss.demo.experiment import Experiment
+from domainloss.demo.model import ByteTransformer
+from domainloss.demo.text import MAX_DOMAIN_BYTES, SEQUENCE_BYTES, first_bytes, split
 from tests.cli.run import domainloss
 
 TEXTS = {"[red]": "some words " * 200, "_$x^$": "0123456789" * 200, ":smile:": "rare text " * 100}

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from domainloss._checks import listed
+from domainloss._errors import InputError
 from domainloss._warnings import warn
-from domainloss.cli.corpus import chosen
-from domainloss.cli.drawing import MAX_DRAWN, Course
-from domainloss.cli.errors import InputError
-from domainloss.cli.logs import Record, read_log
-from domainloss.cli.logs.keys import domain_values
+from domainloss.evaluation.folders import chosen
+from domainloss.logs import Record, read_log
+from domainloss.logs.drawing import MAX_DRAWN, DomainSeries
+from domainloss.logs.keys import domain_values
 
 _MAX_POINTS = 2000
 
 
 @dataclass(frozen=True)
 class History:
-    series: dict[str, Course]
+    series: dict[str, DomainSeries]
     caption: str
     unit: str
 
@@ -149,7 +149,7 @@ def _name_targets(log: _Collected) -> dict[str, float]:
     return {}
 
 
-def _series(log: _Collected, losses: _Table, name: str, targets: dict[int, float]) -> Course:
+def _series(log: _Collected, losses: _Table, name: str, targets: dict[int, float]) -> DomainSeries:
     shares = log.proportions.known(name)
     steps = list(shares)
     held, limited = log.marks["held"].get(name), log.marks["limited"].get(name, set())
@@ -161,4 +161,4 @@ def _series(log: _Collected, losses: _Table, name: str, targets: dict[int, float
     for step in held | limited:
         if place := bisect.bisect_right(steps, step):
             shares[step] = shares[steps[place - 1]]
-    return Course(losses.course(name), shares, targets[max(targets)] if targets else None, held, limited, targets)
+    return DomainSeries(losses.course(name), shares, targets[max(targets)] if targets else None, held, limited, targets)

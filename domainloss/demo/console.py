@@ -16,11 +16,11 @@ from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
-from domainloss.cli.corpus import describe_skipped
+from domainloss.evaluation.folders import describe_skipped
 
 if TYPE_CHECKING:
     from domainloss import Decision, Report
-    from domainloss.cli.drawing import Course
+    from domainloss.logs.drawing import DomainSeries
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Outcome:
     """The last eval, each domain's course, and how many training batches had none of it."""
 
     report: Report
-    series: dict[str, Course]
+    series: dict[str, DomainSeries]
     batches_without: dict[str, int]
 
 

@@ -8,11 +8,11 @@ from composer.optim import CosineAnnealingWithWarmupScheduler
 
 from domainloss import Decision, EvalLoader, ExcessLoss, Guard, MixtureLoader, Report
 from domainloss.adapters.composer import DomainLossMonitor, DynamicMixing
-from domainloss.cli.demo_console import DemoConsole, Outcome
-from domainloss.cli.demo_model import ByteTransformer
-from domainloss.cli.demo_text import split
-from domainloss.cli.drawing import Course
+from domainloss.demo.console import DemoConsole, Outcome
+from domainloss.demo.model import ByteTransformer
+from domainloss.demo.text import split
 from domainloss.kernels import resolve_backend
+from domainloss.logs.drawing import DomainSeries
 
 _BATCH_SIZE = 16
 _EVAL_BATCH_SIZE = 64
@@ -144,9 +144,9 @@ class _Recorder(Callback):
             before = self.start if previous is None else previous.proportions
             self.console.show_decision(step, self.reports[step], self.targets, before, decision)
 
-    def series(self) -> dict[str, Course]:
+    def series(self) -> dict[str, DomainSeries]:
         return {
-            name: Course(
+            name: DomainSeries(
                 loss={step: report[name].loss for step, report in self.reports.items()},
                 proportion={0: first} | {step: made.proportions[name] for step, made in self.decisions.items()},
                 target=self.targets[name],

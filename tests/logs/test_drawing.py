@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from domainloss.cli.drawing import MAX_DRAWN, Course, check_output, draw, save_picture
-from domainloss.cli.errors import InputError
+from domainloss._errors import InputError
+from domainloss.logs.drawing import MAX_DRAWN, DomainSeries, check_output, draw, save_picture
 
-COURSE = Course(
+SERIES = DomainSeries(
     loss={10: 3.0, 20: None, 30: 2.5, 40: math.nan, 50: 2.25},
     proportion={0: 0.02, 10: 0.03, 20: 0.03, 30: 0.04},
     target=2.0,
@@ -23,7 +23,7 @@ def marks(panel, name):
 
 
 def test_no_data_and_a_broken_loss_are_gaps_with_different_marks():
-    losses, distances, _ = draw({"wiki": COURSE}).axes
+    losses, distances, _ = draw({"wiki": SERIES}).axes
     np.testing.assert_array_equal(losses.lines[0].get_ydata(), [3.0, math.nan, 2.5, math.nan, 2.25])
     np.testing.assert_array_equal(distances.lines[0].get_ydata(), [1.0, math.nan, 0.5, math.nan, 0.25])
     assert [step for step, _ in marks(losses, "no data")] == [20]
@@ -32,37 +32,37 @@ def test_no_data_and_a_broken_loss_are_gaps_with_different_marks():
 
 
 def test_the_guards_marks_sit_on_the_proportion():
-    proportions = draw({"wiki": COURSE}).axes[2]
+    proportions = draw({"wiki": SERIES}).axes[2]
     assert marks(proportions, "held") == [[20, 0.03]]
     assert marks(proportions, "limited") == [[10, 0.03]]
 
 
 def test_a_lone_value_in_a_long_run_stays_visible():
     loss = dict.fromkeys(range(500)) | {7: 2.0, 100: 2.0, 101: 2.0}
-    assert draw({"wiki": Course(loss=loss)}).axes[0].lines[0].get_markevery() == [7]
+    assert draw({"wiki": DomainSeries(loss=loss)}).axes[0].lines[0].get_markevery() == [7]
 
 
 def test_what_was_not_recorded_is_said_so():
-    panels = draw({"wiki": Course(loss={1: 2.0})}).axes
+    panels = draw({"wiki": DomainSeries(loss={1: 2.0})}).axes
     assert [[text.get_text() for text in panel.texts] for panel in panels] == [[], ["not recorded"], ["not recorded"]]
 
 
 def test_a_zero_proportion_stays_in_view():
-    proportions = draw({"a": Course(proportion={0: 0.99, 1: 1.0}), "b": Course(proportion={0: 0.01, 1: 0.0})}).axes[2]
+    proportions = draw({"a": DomainSeries(proportion={0: 0.99, 1: 1.0}), "b": DomainSeries(proportion={0: 0.01, 1: 0.0})}).axes[2]
     assert proportions.get_ylim()[0] <= 0
 
 
 def test_names_stay_text(tmp_path):
     names = ["$x^$", "a$b$c", "_private", "[red]", r"\frac", "<b>&"]
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        save_picture(dict.fromkeys(names, COURSE), tmp_path / "a.SVG", title="$ and ^$")
+        save_picture(dict.fromkeys(names, SERIES), tmp_path / "a.SVG", title="$ and ^$")
     assert {*names, "$ and ^$"} <= set(ElementTree.parse(tmp_path / "a.SVG").getroot().itertext())
 
 
 @pytest.mark.parametrize("count", [3, 50])
 def test_each_name_is_in_view_beside_lines_of_distinct_colours(count):
     names = [f"source-{i}" for i in range(count)]
-    figure = draw(dict.fromkeys(names, COURSE))
+    figure = draw(dict.fromkeys(names, SERIES))
     FigureCanvasAgg(figure).draw()
     legends = [panel.get_legend() for panel in figure.axes[2::3]]
     assert [text.get_text() for legend in legends for text in legend.get_texts()] == names
@@ -75,7 +75,7 @@ def test_each_name_is_in_view_beside_lines_of_distinct_colours(count):
 
 def test_too_many_domains_are_refused(tmp_path):
     with pytest.raises(InputError, match=f"1 to {MAX_DRAWN} domains"):
-        save_picture({str(i): COURSE for i in range(MAX_DRAWN + 1)}, tmp_path / "a.png")
+        save_picture({str(i): SERIES for i in range(MAX_DRAWN + 1)}, tmp_path / "a.png")
 
 
 def test_checking_a_path_changes_no_file(tmp_path):

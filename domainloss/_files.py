@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from domainloss.cli.errors import InputError
+from domainloss._errors import InputError
 
 MAX_LINE_CHARACTERS = 32_000_000  # ten times War and Peace
 

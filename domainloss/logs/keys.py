@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from domainloss.cli.logs.record import Record
+from domainloss.logs.record import Record
 
 _COMPOSER = re.compile(r"metrics/([^/]+)/(.+)_(LanguageCrossEntropy|tokens|weight)")
 _MIXING = re.compile(r"mixing/(.+)_(proportion|target|held|limited)")

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from domainloss._checks import MAX_DOMAINS, listed
+from domainloss._errors import InputError, blaming
 from domainloss._extras import require
 from domainloss._warnings import warn
-from domainloss.cli.corpus import chosen, domain_names, find_domains, loose_files
-from domainloss.cli.errors import InputError, blaming
-from domainloss.cli.json_files import labelled_texts
+from domainloss.evaluation.folders import chosen, domain_names, find_domains, loose_files
+from domainloss.evaluation.json_lines import labelled_texts
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from domainloss._warnings import warn
-from domainloss.cli.logs.record import FLAGS, NUMBER, STEP_KEYS, Record
+from domainloss.logs.record import FLAGS, NUMBER, STEP_KEYS, Record
 
 _BRACE = re.compile(r"[{}]")
 _FIRST_KEY = re.compile(r"""\s*(?:\\?['"]|$)""")

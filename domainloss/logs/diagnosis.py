@@ -4,13 +4,13 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from domainloss.cli.errors import InputError
-from domainloss.cli.logs import Record, read_log
+from domainloss._errors import InputError
 from domainloss.health import Finding, Step
 from domainloss.health.finding import REMEDIES, Severity
 from domainloss.health.losses import Run
 from domainloss.health.series import Series
 from domainloss.health.step import Tally, broken
+from domainloss.logs import Record, read_log
 
 _COMPOSER_LOSS = "loss/train/total"
 _LOSS = ("loss", "train/loss", _COMPOSER_LOSS)

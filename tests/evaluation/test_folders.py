@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domainloss.cli.corpus import find_domains
-from domainloss.cli.errors import InputError
-from domainloss.cli.lines import MAX_LINE_CHARACTERS
+from domainloss._errors import InputError
+from domainloss._files import MAX_LINE_CHARACTERS
+from domainloss.evaluation.folders import find_domains
 
 DOCUMENTS = ["Café — one\nline two", " 二\u2028\x85 ", "third 🙂"]
 JSON_LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)

@@ -1,0 +1,1 @@
+"""A small Composer run that shows "no data" and a guarded mixture."""
