@@ -17,10 +17,10 @@ def check_stored(state: object, what: str, *keys: str, version: int = 1) -> None
         raise ValueError(f"This is not {what} from domainloss: it has no {VERSION_KEY!r}, only {listed(state)}.")
     if isinstance(state[VERSION_KEY], str):
         raise ValueError(f"Cannot read {what}: its {VERSION_KEY} is the text {state[VERSION_KEY]!r}, not a number.")
-    if state[VERSION_KEY] != version:
+    if state[VERSION_KEY] not in range(1, version + 1):
         raise ValueError(
-            f"Cannot read {what} with {VERSION_KEY} {state[VERSION_KEY]!r}: this release reads version {version}. "
-            "Upgrade domainloss."
+            f"Cannot read {what} with {VERSION_KEY} {state[VERSION_KEY]!r}: this release reads up to version "
+            f"{version}. Upgrade domainloss."
         )
     if missing := [key for key in keys if key not in state]:
         raise ValueError(f"Cannot read {what}: it lacks {listed(missing)}.")

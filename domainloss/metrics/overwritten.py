@@ -3,7 +3,20 @@
 import torch
 from torch import Tensor
 
+from domainloss.kernels.dtensors import is_replicated, whole
+
 _SAMPLED_ROWS = 8
+
+
+class OverwriteCheck:
+    """Looks at each batch until one has a scored token."""
+
+    def __init__(self, ignore_index: int) -> None:
+        self._ignore_index, self._done = ignore_index, False
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> None:
+        if not self._done and is_replicated(logits):  # a part of a row shows nothing
+            self._done = check_not_overwritten(whole(logits), whole(labels), self._ignore_index)
 
 
 def check_not_overwritten(logits: Tensor, labels: Tensor, ignore_index: int) -> bool:

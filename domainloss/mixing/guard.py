@@ -3,12 +3,14 @@
 import bisect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from domainloss._checks import as_finite, as_float, as_integer
+from domainloss._checks import as_finite, as_float, as_integer, listed
+from domainloss._warnings import warn
+from domainloss.domains import normalised
 from domainloss.metrics import DomainResult
 
 Vector = NDArray[np.float64]
@@ -60,6 +62,17 @@ def within_bounds(guard: Guard, proportions: Mapping[str, float], what: str) -> 
                 f"it is {share} of the total."
             )
     return {name: float(min(max(share, guard.floor), guard.cap)) for name, share in proportions.items()}
+
+
+def moved_inside(guard: Guard, proportions: Mapping[str, float]) -> dict[str, float]:
+    """For a resume under a tighter guard: the nearest proportions within floor and cap, with a warning if any moved."""
+    shares = normalised(proportions)
+    if all(guard.floor - TOLERANCE <= share <= guard.cap + TOLERANCE for share in shares.values()):
+        return shares
+    moved, limited = limit(replace(guard, max_ratio=None), shares, shares)
+    changes = [f"{name} from {shares[name]:.4g} to {moved[name]:.4g}" for name in limited]
+    warn(f"The run resumes with shares outside the guard's floor and cap, so they move: {listed(changes)}.")
+    return moved
 
 
 def hold(guard: Guard, result: DomainResult) -> Hold | None:

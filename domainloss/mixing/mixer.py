@@ -1,17 +1,18 @@
 """The proportions of a run, and their guarded update."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, SupportsFloat
 
-from domainloss._checks import VERSION_KEY, as_float, check_same_names, check_stored, listed
+from domainloss._checks import VERSION_KEY, as_float, as_integer, check_same_names, check_stored, listed
 from domainloss._warnings import Backoff, warn
 from domainloss.domains import Domains, by_name, normalised
 from domainloss.metrics import DomainResult, Report
 from domainloss.metrics.no_data import NO_DATA
-from domainloss.mixing.guard import Guard, Hold, hold, limit, within_bounds
-from domainloss.mixing.rules import ExcessLoss, Rule
+from domainloss.mixing.guard import Guard, Hold, hold, limit, moved_inside, within_bounds
+from domainloss.mixing.rules import Rule, targets_of
 
 _CLIMB_UPDATES = 10
 
@@ -38,6 +39,7 @@ class Mixer:
     """Turns losses into proportions that are always finite, within their bounds, and sum to 1.
 
     Example:
+        >>> from domainloss import ExcessLoss
         >>> mixer = Mixer({"cc": 0.5, "code": 0.3, "wiki": 0.2}, ExcessLoss({"cc": 2.0, "code": 1.0, "wiki": 2.0}))
         >>> decision = mixer.update({"code": 1.2, "wiki": 2.0})
         >>> decision.proportions["cc"], decision.held
@@ -49,8 +51,9 @@ class Mixer:
             raise TypeError(f"Expected `proportions` to be a mapping from name to share, but got {proportions!r}.")
         self.rule, self.guard = rule, check_rule_and_guard(rule, guard)
         self._domains = Domains(proportions, "`proportions`")
-        if isinstance(rule, ExcessLoss):
-            check_same_names(rule.target_loss, self._domains.names, "`target_loss`")
+        if hasattr(rule, "_check_domains"):
+            rule._check_domains(self._domains.names)
+        self._updates = 0
         self._climbs: dict[str, _Climb] = {}
         self._backoff = Backoff()
         self.proportions = proportions
@@ -64,9 +67,17 @@ class Mixer:
         shares = normalised(by_name(proportions, self._domains.names, "`proportions`"))
         self._proportions = within_bounds(self.guard, shares, "`proportions`")
 
-    def update(self, report: Report | Mapping[str, SupportsFloat | None]) -> Decision:
-        """Hold, propose and limit. In a mapping of losses, ``None`` or a missing name is no data."""
-        return self._decide(self._from_report(report) if isinstance(report, Report) else self._from_losses(report))
+    def update(self, report: Report | Mapping[str, SupportsFloat | None], *, step: int | None = None) -> Decision:
+        """Hold, propose and limit. In a mapping of losses, ``None`` or a missing name is no data.
+
+        ``step`` goes to the rule's ``observe``. By default it is the number of updates, this one included.
+        """
+        step = self._updates + 1 if step is None else as_integer(step, "`step`", minimum=0)
+        results = self._from_report(report) if isinstance(report, Report) else self._from_losses(report)
+        self._updates += 1
+        if hasattr(self.rule, "observe"):
+            self.rule.observe(report if isinstance(report, Report) else results, step)
+        return self._decide(results)
 
     def _decide(self, results: Mapping[str, DomainResult]) -> Decision:
         holds = {name: why for name, result in results.items() if (why := hold(self.guard, result))}
@@ -81,15 +92,37 @@ class Mixer:
         return Decision(self.proportions, {name: why.reason for name, why in holds.items()}, limited)
 
     def state_dict(self) -> dict[str, Any]:
-        climbs = {name: asdict(climb) for name, climb in self._climbs.items()}
-        return {VERSION_KEY: 1, "proportions": self.proportions, "climbs": climbs}
+        """With the rule's own state, if it has one. The keys are the same whatever the state holds."""
+        return self._state_with(self._proportions)
+
+    def _state_with(self, proportions: Mapping[str, float]) -> dict[str, Any]:
+        history = {
+            "updates": self._updates,
+            "climbs": {name: asdict(climb) for name, climb in self._climbs.items()},
+            "rule": copy.deepcopy(self.rule.state_dict()) if hasattr(self.rule, "state_dict") else None,
+        }
+        # torch.distributed.checkpoint cannot load a key that a checkpoint lacks, and version 1 stored one key for each
+        # share. So the history goes beside the first share, in a tuple, which it stores whole.
+        first = self._domains.names[0]
+        return {VERSION_KEY: 2, "proportions": {**proportions, first: (proportions[first], history)}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stored(state, "a mixer state", "proportions", "climbs")
+        """A share outside the guard's floor and cap is moved inside, with a warning."""
+        check_stored(state, "a mixer state", "proportions", version=2)
         check_same_names(state["proportions"], self._domains.names, "the mixer state")
-        climbs = {name: _Climb(**climb) for name, climb in state["climbs"].items()}
-        self.proportions = state["proportions"]
-        self._climbs = climbs
+        shares = dict(state["proportions"])
+        history: Any = {"updates": 0, "climbs": state.get("climbs", {}), "rule": None}  # as much as version 1 has
+        for name, value in shares.items():
+            if isinstance(value, tuple | list):
+                shares[name], history = value
+        climbs = {name: _Climb(**climb) for name, climb in history["climbs"].items()}
+        shares = moved_inside(self.guard, shares)
+        if history["rule"] is not None:
+            if hasattr(self.rule, "load_state_dict"):
+                self.rule.load_state_dict(copy.deepcopy(history["rule"]))
+            else:
+                warn(f"The stored rule's state is dropped: {type(self.rule).__name__} has no `load_state_dict`.")
+        self.proportions, self._climbs, self._updates = shares, climbs, history["updates"]
 
     def _from_report(self, report: Report) -> dict[str, DomainResult]:
         names = self._domains.names
@@ -136,10 +169,10 @@ class Mixer:
             warn(f"This update holds the share of {', '.join(domains[:12])}{more}. {remedy}")
 
     def _watch_climbs(self, shares: Mapping[str, float], losses: Mapping[str, float]) -> None:
-        if not isinstance(self.rule, ExcessLoss):
-            return
-        for name, share in shares.items():
-            before, target = self._proportions[name], self.rule.target_loss[name]
+        for name, target in targets_of(self.rule).items():
+            if name not in shares:
+                continue
+            before, share = self._proportions[name], shares[name]
             excess = losses[name] - target
             climb = self._climbs.pop(name, _Climb(0, before, excess))
             if share <= before or excess <= 0:

@@ -1,17 +1,24 @@
 """Rules propose proportions. The guard decides how much of a proposal is followed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from domainloss._checks import as_finite
+from domainloss._checks import as_finite, check_same_names
 from domainloss.domains import Domains
 
 
 class Rule(Protocol):
+    """A rule may also have ``observe(report, step)``, ``state_dict()``, ``load_state_dict()`` and ``target_loss``."""
+
     def propose(self, proportions: Mapping[str, float], losses: Mapping[str, float], /) -> dict[str, float]:
         """Non-negative weights, on any scale, for the domains that are not held. Their losses are all finite."""
+
+
+def targets_of(rule: Rule) -> Mapping[str, float]:
+    targets = getattr(rule, "target_loss", None)
+    return targets if isinstance(targets, Mapping) else {}
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,9 @@ class ExcessLoss:
         weights = {name: math.exp(score - top) for name, score in scores.items()}
         total = sum(weights.values())
         return {name: (1 - self.smoothing) * w / total + self.smoothing / len(weights) for name, w in weights.items()}
+
+    def _check_domains(self, names: Sequence[str]) -> None:
+        check_same_names(self.target_loss, names, "`target_loss`")
 
     def _prior(self, proportion: float) -> float:
         return math.log(proportion) if proportion > 0 else -math.inf

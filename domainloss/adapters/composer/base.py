@@ -1,35 +1,58 @@
 """What all of our Composer callbacks do."""
 
-from composer import Callback, Logger, State
+from typing import Any
 
-from domainloss._agreement import check_ranks_agree
+from composer import Callback, Logger, State, Trainer
+from composer.utils import reproducibility
+
 from domainloss._checks import listed
-from domainloss._ranks import from_all_ranks
-from domainloss.adapters.composer.logs import drop_no_data
+from domainloss.adapters._stack import calling_trainer
+from domainloss.adapters.composer.logs import LogMetrics
+from domainloss.adapters.composer.ranks import check_ranks
 from domainloss.data import MixtureLoader
-from domainloss.data.base import DomainLoader
 
 
 class DomainCallback(Callback):
-    """Keeps ``NO_DATA`` out of the logs and a ``MixtureLoader`` in step, and knows which evals were scheduled."""
+    """Keeps ``NO_DATA`` out of the logs, completes a resume, and knows which evals were scheduled."""
 
     def __init__(self) -> None:
         self._fitting = False
         self._in_scheduled_eval = False
+        self._random_state: Any = None
 
     def init(self, state: State, logger: Logger) -> None:
-        drop_no_data(state, logger)
+        def after_step() -> None:
+            for callback in _ours(state) if state.auto_microbatching else ():
+                callback._step_done(state, logger)
+
+        logger.log_metrics = LogMetrics(state, logger, after_step)  # type: ignore[method-assign]
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._fitting = True
         loader = state.train_dataloader
-        _check_ranks(state, [loader, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)])
+        self._check_ranks(state, [loader, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)])
         if isinstance(loader, MixtureLoader):
             # The loader knows its own position. Composer would otherwise skip batches to find it again.
             state.dataset_resumption["train"] = True
             if state.dataloader_len is not None:
                 loader.epoch_batches = int(state.dataloader_len)  # `train_subset_num_batches` ends epochs too
             loader._continue_epoch_at(int(state.timestamp.batch_in_epoch))
+        # In mid-epoch, Composer restores a checkpoint's random state only if it skips batches.
+        trainer = calling_trainer(Trainer, lambda caller: caller.state is state)
+        skips = trainer is None or (trainer.spin_dataloaders and "train" not in state.dataset_resumption)
+        if state.timestamp.batch_in_epoch > 0 and not skips:
+            self._random_state, trainer._rng_state = trainer._rng_state, None
+
+    def before_dataloader(self, state: State, logger: Logger) -> None:
+        # After `iter(loader)`, which may draw a number that the unbroken run drew long before.
+        if self._random_state is not None:
+            reproducibility.load_rng_state(self._random_state)
+            self._random_state = None
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        # With automatic microbatching, a rank that ran out of memory is already in Composer's own all-reduce.
+        if not state.auto_microbatching:
+            self._step_done(state, logger)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         # Composer evaluates once more after this. Mixing on that eval would make a split run differ from a whole one.
@@ -40,7 +63,7 @@ class DomainCallback(Callback):
 
     def eval_start(self, state: State, logger: Logger) -> None:
         if not self._in_scheduled_eval:  # `eval_standalone_start` comes before the state has the evaluators
-            _check_ranks(state, [state.dataloader])
+            self._check_ranks(state, [state.dataloader])
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
         self._in_scheduled_eval = False
@@ -48,9 +71,18 @@ class DomainCallback(Callback):
     def eval_standalone_start(self, state: State, logger: Logger) -> None:
         self._in_scheduled_eval = False
 
+    def _step_done(self, state: State, logger: Logger) -> None:
+        """Every rank gets here, so a collective is safe. An optimizer that takes a closure can bring a step twice."""
+
     def _settings(self) -> dict[str, object]:
         """What every rank has to have alike."""
         return {}
+
+    def _check_ranks(self, state: State, loaders: list[object]) -> None:
+        # The first callback checks for all: it might otherwise fail on one rank and leave the others waiting.
+        if self is (ours := _ours(state))[0]:
+            named = [(type(each).__name__, each._settings()) for each in ours]
+            check_ranks(state, loaders, {f"{name}.{key}": value for name, own in named for key, value in own.items()})
 
     def _require_evaluator(self, state: State, label: str) -> None:
         labels = [evaluator.label for evaluator in state.evaluators]
@@ -61,27 +93,8 @@ class DomainCallback(Callback):
             )
 
 
-def _check_ranks(state: State, loaders: list[object]) -> None:
-    """Covers all of our callbacks: whichever comes first might otherwise fail on one rank and strand the others."""
-    # The kinds come first, since only our loaders take part in the collectives below.
-    kinds = [type(loader).__name__ if isinstance(loader, DomainLoader) else "another loader" for loader in loaders]
-    settings: dict[str, object] = {"loaders": kinds}
-    for callback in state.callbacks:
-        if isinstance(callback, DomainCallback):
-            settings |= {f"{type(callback).__name__}.{name}": value for name, value in callback._settings().items()}
-    check_ranks_agree("The Trainer", settings)
-    errors = []
-    for loader in loaders:
-        try:
-            if isinstance(loader, MixtureLoader):
-                loader.set_proportions(loader.proportions)
-            elif isinstance(loader, DomainLoader):
-                loader._check_ranks()
-        except ValueError as error:
-            errors.append(str(error))
-    # The ranks outside a loader's `process_group` have to stop too.
-    if message := next(filter(None, from_all_ranks("\n".join(errors))), None):
-        raise ValueError(message)
+def _ours(state: State) -> list[DomainCallback]:
+    return [callback for callback in state.callbacks if isinstance(callback, DomainCallback)]
 
 
 def unwrapped_model(state: State) -> object:

@@ -9,10 +9,9 @@ from composer.metrics import nlp
 from torch import Tensor
 
 from domainloss.adapters.composer.language import logits_and_labels
-from domainloss.metrics import DomainCrossEntropy, Report
 from domainloss.metrics.base import SumMetric
 from domainloss.metrics.inputs import at_targets
-from domainloss.metrics.overwritten import check_not_overwritten
+from domainloss.training.tracker import Tracker
 
 
 @dataclass(frozen=True)
@@ -68,38 +67,24 @@ class DomainTokens(SumMetric, nlp.LanguageCrossEntropy):
 
     _sum_states = ()
 
-    def __init__(self, domains: Sequence[str], ignore_index: int, backend: str) -> None:
+    def __init__(self, tracker: Tracker, ignore_index: int) -> None:
         super().__init__(ignore_index=ignore_index)
-        self.metric = DomainCrossEntropy(domains, ignore_index=ignore_index, backend=backend)
+        self.tracker = tracker
         self.microbatch: Microbatch | None = None
-        self._report: Report | None = None
-        self._logits_checked = False
 
     def update(self, output: Mapping[str, Any] | Tensor, target: Tensor) -> None:
         if self.microbatch is None:
-            raise RuntimeError(
-                "DomainTokens was fed outside a Trainer with a DomainLossMonitor, which gives it the ids."
-            )
-        logits, labels = logits_and_labels(output, target)
-        if not self._logits_checked:
-            self._logits_checked = check_not_overwritten(logits, labels, self.ignore_index)
+            raise RuntimeError("DomainTokens was fed outside a Trainer with a DomainLossMonitor, which gives it ids.")
+        logits, _ = logits_and_labels(output, target)
         rows, length = self.microbatch.rows_of(target)
         if logits.ndim == 2:
             logits = logits.unflatten(0, (rows, length))
-        self._report = None
         ids, sequences = self.microbatch.ids_for(length), self.microbatch.sequences_for(rows, length)
-        self.metric.update(logits, target.reshape(rows, length).to(logits.device), ids, sequence_ids=sequences)
-
-    def report(self) -> Report:
-        """One collective per step or eval: the Trainer resets this on all ranks together, so they cache alike."""
-        if self._report is None:
-            self._report = self.metric.report()
-        return self._report
+        self.tracker.update(logits, target.reshape(rows, length).to(logits.device), ids, sequences)
 
     def compute(self) -> Tensor:
-        return torch.tensor(self.report().overall.tokens)
+        return torch.tensor(self.tracker.report().overall.tokens)
 
     def reset(self) -> None:
         super().reset()
-        self.metric.reset()
-        self._report = None
+        self.tracker.reset()

@@ -1,25 +1,15 @@
 """A guarded update of the train loader's proportions after each eval."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from composer import Logger, State
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
 from domainloss.adapters.composer.base import DomainCallback
-from domainloss.adapters.composer.logs import log_decision
 from domainloss.adapters.composer.monitor import DomainLossMonitor
-from domainloss.mixing import Decision, Guard, Mixer, Rule
-from domainloss.mixing.mixer import check_rule_and_guard
-
-
-@dataclass(frozen=True)
-class _Run:
-    """What is only known once a fit starts."""
-
-    loader: Any
-    monitor: DomainLossMonitor
-    mixer: Mixer
+from domainloss.mixing import Decision, Guard, Rule
+from domainloss.training import log_keys
+from domainloss.training.controller import Controller
 
 
 class DynamicMixing(DomainCallback):
@@ -36,10 +26,9 @@ class DynamicMixing(DomainCallback):
 
     def __init__(self, rule: Rule, guard: Guard | None = None, evaluator: str = "eval") -> None:
         super().__init__()
-        self.rule, self.guard, self.evaluator = rule, check_rule_and_guard(rule, guard), evaluator
+        self._controller = Controller(rule, guard)
+        self.rule, self.guard, self.evaluator = rule, self._controller.guard, evaluator
         self.last_decision: Decision | None = None
-        self._run: _Run | None = None
-        self._loaded: dict[str, Any] | None = None
 
     def fit_start(self, state: State, logger: Logger) -> None:
         super().fit_start(state, logger)
@@ -52,34 +41,30 @@ class DynamicMixing(DomainCallback):
         monitor = next((each for each in state.callbacks if isinstance(each, DomainLossMonitor)), None)
         if monitor is None or not monitor._watches(self.evaluator):
             raise ValueError(f"DynamicMixing needs a DomainLossMonitor in `callbacks` that watches {self.evaluator!r}.")
-        if unknown := [name for name in loader.proportions if name not in monitor.domains]:
+        if unknown := sorted(set(loader.proportions) - set(monitor.domains)):
             raise ValueError(f"The train loader has the domains {listed(unknown)}: add them to DomainLossMonitor's.")
-        if self._run is None or self._run.loader is not loader or self._run.monitor is not monitor:
-            self._run = _Run(loader, monitor, Mixer(loader.proportions, self.rule, self.guard))
-        if self._loaded is not None:
-            self._run.mixer.load_state_dict(self._loaded)
-            loader.set_proportions(self._run.mixer.proportions)
-            self._loaded = None
+        self._monitor, self._controller.rule, self._controller.guard = monitor, self.rule, self.guard
+        self._controller.start(loader, int(state.timestamp.batch))
 
-    def after_train_batch(self, state: State, logger: Logger) -> None:
-        if self._run:
-            logger.log_metrics({f"metrics/train/{name}_weight": p for name, p in self._run.loader.proportions.items()})
+    def _step_done(self, state: State, logger: Logger) -> None:
+        if (loader := self._controller.loader) is not None:
+            logger.log_metrics(log_keys.composer_values(loader.proportions, "train", log_keys.WEIGHT))
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        if self._run and self._in_scheduled_eval and state.dataloader_label == self.evaluator:
-            run = self._run
-            run.mixer.proportions = run.loader.proportions  # someone else may have set them meanwhile
-            # From the metric, so that it does not matter which of the two callbacks comes first.
-            self.last_decision = run.mixer.update(run.monitor._metric(state, self.evaluator).report())
-            run.loader.set_proportions(self.last_decision.proportions)
-            log_decision(state, logger, self.last_decision, self.rule)
+        if self._in_scheduled_eval and state.dataloader_label == self.evaluator:
+            # From the tracker, so that it does not matter which of the two callbacks comes first.
+            report, step = self._monitor._trackers[self.evaluator].report(), int(state.timestamp.batch)
+            if values := self._controller.update(report, step):
+                self.last_decision = self._controller.last_decision
+                logger.log_metrics({log_keys.MIXING_STEP: step, **values})
 
     def state_dict(self) -> dict[str, Any]:
-        mixer = self._loaded
-        if mixer is None and self._run:
-            mixer = self._run.mixer.state_dict() | {"proportions": self._run.loader.proportions}
-        return {VERSION_KEY: 1, "mixer": mixer}
+        # torch.distributed.checkpoint stores a tuple whole, so the keys are the same before and after a run.
+        return {VERSION_KEY: 2, "mixer": (self._controller.state_dict(),)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_stored(state, "a DynamicMixing state", "mixer")
-        self._loaded = state["mixer"]
+        check_stored(state, "a DynamicMixing state", "mixer", version=2)
+        stored = state["mixer"]
+        self._controller.load_state_dict(
+            {"updated_at": None, "mixer": stored} if state[VERSION_KEY] == 1 else stored[0]
+        )

@@ -9,17 +9,18 @@ from composer import Logger, State
 from torch import Tensor
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
-from domainloss._warnings import Backoff
 from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
 from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
+from domainloss.adapters.composer.ranks import data_parallel_group
 from domainloss.data.base import DomainLoader
 from domainloss.domains import Domains
 from domainloss.kernels import check_backend
 from domainloss.metrics import Report, RunningLoss
 from domainloss.metrics.no_data import NO_DATA
-from domainloss.metrics.report import warn_non_finite
 from domainloss.metrics.running import pack_losses, unpack_losses
+from domainloss.training import log_keys
 from domainloss.training.sequences import sequence_ids
+from domainloss.training.tracker import Tracker
 
 _METRIC = "DomainTokens"
 _NEVER_FED = (
@@ -39,6 +40,7 @@ class DomainLossMonitor(DomainCallback):
         evaluators: The labels of the evaluators to watch, if some have no domains. By default, all.
         ignore_index: The label of tokens that are not scored.
         backend: As for ``DomainCrossEntropy``.
+        process_group: The ranks that together see each row once. By default, Composer's data-parallel ranks.
 
     Attributes:
         reports: The latest ``Report`` under ``"train"`` and under each evaluator's label.
@@ -53,6 +55,7 @@ class DomainLossMonitor(DomainCallback):
         evaluators: Sequence[str] | None = None,
         ignore_index: int = -100,
         backend: str = "auto",
+        process_group: Any = None,
     ) -> None:
         super().__init__()
         check_backend(backend)
@@ -62,12 +65,13 @@ class DomainLossMonitor(DomainCallback):
         self.domains, self.domain_key = self._domains.names, domain_key
         self.reports: dict[str, Report] = {}
         self._evaluators = None if evaluators is None else list(evaluators)
-        self._ignore_index, self._backend = ignore_index, backend
+        self._ignore_index, self._backend, self._process_group = ignore_index, backend, process_group
         self._running = self._running_before_step = RunningLoss(window)
         self._id_maps: dict[str, Tensor | None] = {}
         self._eval_was_fed = False
-        self._eval_retry: tuple[object, Tensor] | None = None
-        self._backoff = Backoff()
+        self._eval_microbatch_size: object = None
+        self._trackers: dict[str, Tracker] = {}
+        self._logged: dict[tuple[str, str], Iterable[str]] = {}
 
     def fit_start(self, state: State, logger: Logger) -> None:
         super().fit_start(state, logger)
@@ -86,14 +90,13 @@ class DomainLossMonitor(DomainCallback):
     def before_forward(self, state: State, logger: Logger) -> None:
         self._hand_over_ids(state, "train")
 
-    def after_train_batch(self, state: State, logger: Logger) -> None:
-        if self._metric(state, "train").metric.update_count == 0:
+    def _step_done(self, state: State, logger: Logger) -> None:
+        if not self._trackers["train"].fed:
             raise RuntimeError(_NEVER_FED)
         report = self._log(state, logger, "train")
-        # This event comes again when a step is retried, and the step must enter the window once.
-        self._running = copy.copy(self._running_before_step)
+        self._running = copy.copy(self._running_before_step)  # a step that comes twice enters the window once
         self._running.add(report)
-        logger.log_metrics(_losses(self._running.report(), "metrics/train/", "_running_loss"))
+        logger.log_metrics(self._losses(self._running.report(), "train", log_keys.RUNNING_LOSS))
 
     def eval_start(self, state: State, logger: Logger) -> None:
         super().eval_start(state, logger)
@@ -101,7 +104,7 @@ class DomainLossMonitor(DomainCallback):
             self._attach(state, state.eval_metrics.setdefault(label, {}), label, state.dataloader)
 
     def eval_batch_start(self, state: State, logger: Logger) -> None:
-        self._eval_retry = None
+        self._eval_microbatch_size = None
 
     def eval_before_forward(self, state: State, logger: Logger) -> None:
         if label := self._watched_label(state):
@@ -110,10 +113,10 @@ class DomainLossMonitor(DomainCallback):
 
     def eval_end(self, state: State, logger: Logger) -> None:
         if label := self._watched_label(state):
-            metric = self._metric(state, label)
+            tracker = self._trackers[label]
             # A rank whose only row was padding gets no update, so ask whether any rank had one.
-            self._eval_was_fed |= metric.metric.update_count > 0 or metric.report().overall.tokens > 0
-            if metric.microbatch is not None and not self._eval_was_fed:
+            self._eval_was_fed |= tracker.report().overall.tokens > 0 or tracker.fed
+            if self._metric(state, label).microbatch is not None and not self._eval_was_fed:
                 raise RuntimeError(_NEVER_FED)
             self._log(state, logger, label)
 
@@ -146,7 +149,12 @@ class DomainLossMonitor(DomainCallback):
         if getattr(unwrapped_model(state), "use_logits", True) is False:
             raise RuntimeError(_NEVER_FED)
         self._id_maps[label] = self._id_map(loader)
-        metrics[_METRIC] = DomainTokens(self.domains, self._ignore_index, self._backend)
+        if self._process_group is None:
+            self._process_group = data_parallel_group(state)
+        options = {"ignore_index": self._ignore_index, "backend": self._backend, "process_group": self._process_group}
+        self._trackers[label] = self._trackers.get(label) or Tracker(self.domains, **options)
+        metrics[_METRIC] = DomainTokens(self._trackers[label], self._ignore_index)
+        metrics[_METRIC].reset()
 
     def _id_map(self, loader: object) -> Tensor | None:
         """From the ids of one of our loaders to the monitor's."""
@@ -182,20 +190,22 @@ class DomainLossMonitor(DomainCallback):
     def _undo_failed_attempt(self, state: State, label: str) -> None:
         """Out of memory in eval, Composer starts the batch again in smaller parts, and resets no metric."""
         evaluator = next(each for each in reversed(state.evaluators) if each.label == label)
-        if evaluator.auto_microbatching:
-            metric, size = self._metric(state, label).metric, evaluator.device_eval_microbatch_size
-            size_before, sums_before = self._eval_retry or (size, metric.sums.clone())
-            if size != size_before:
-                metric.sums.copy_(sums_before)
-            self._eval_retry = size, sums_before
+        size = evaluator.device_eval_microbatch_size
+        if evaluator.auto_microbatching and self._eval_microbatch_size is None:
+            self._trackers[label].mark()
+        elif evaluator.auto_microbatching and size != self._eval_microbatch_size:
+            self._trackers[label].undo()
+        self._eval_microbatch_size = size
 
     def _log(self, state: State, logger: Logger, label: str) -> Report:
-        report = self.reports[label] = self._metric(state, label).report()
-        warn_non_finite(report, self._backoff, f" in {label!r} at batch {int(state.timestamp.batch)}")
-        values = _losses(report, f"metrics/{label}/", "_LanguageCrossEntropy")
-        logger.log_metrics(values | {f"metrics/{label}/{name}_tokens": report[name].tokens for name in report})
+        where = f" in {label!r} at batch {int(state.timestamp.batch)}"
+        report = self.reports[label] = self._trackers[label].report(where)
+        tokens = log_keys.composer_values(report._tokens(), label, log_keys.TOKENS)
+        logger.log_metrics(self._losses(report, label, log_keys.LOSS) | tokens)
         return report
 
-
-def _losses(report: Report, prefix: str, suffix: str) -> dict[str, float]:
-    return {prefix + name + suffix: NO_DATA if (loss := report[name].loss) is None else loss for name in report}
+    def _losses(self, report: Report, label: str, suffix: str) -> dict[str, float]:
+        """With ``NO_DATA`` for each domain that has lost its data, so that a console forgets its last loss."""
+        losses = log_keys.composer_values(report._losses(), label, suffix)
+        before, self._logged[label, suffix] = self._logged.get((label, suffix), ()), losses
+        return dict.fromkeys(before, NO_DATA) | losses

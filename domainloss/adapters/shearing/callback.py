@@ -1,6 +1,5 @@
 """LLM-Shearing's dynamic batch loading, through the guarded mixer."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, SupportsFloat
@@ -10,17 +9,19 @@ from composer import Logger, State
 from composer.utils import dist
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
-from domainloss._warnings import warn
 from domainloss.adapters.composer.base import DomainCallback
-from domainloss.adapters.composer.logs import log_decision
+from domainloss.adapters.composer.language import LanguageCrossEntropy
+from domainloss.adapters.shearing.dataset import DatasetProportions
 from domainloss.adapters.shearing.metrics import DomainCount
 from domainloss.adapters.shearing.set_up import EVALUATOR, check_loaders, check_workers, eval_metrics
 from domainloss.data import MixtureLoader
 from domainloss.domains import Domains, by_name
-from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule
+from domainloss.mixing import ExcessLoss, Guard, Mixer, Rule
 from domainloss.mixing.guard import Hold
 from domainloss.mixing.mixer import result_from_loss
 from domainloss.mixing.rules import Bandit, Constant
+from domainloss.training import log_keys
+from domainloss.training.controller import Controller
 
 
 class DynamicLoadingCallback(DomainCallback):
@@ -63,24 +64,22 @@ class DynamicLoadingCallback(DomainCallback):
         self._counts = [0] * self.n_domains
         self._before_step: tuple[list[int], list[int]] | None = None
         self._eval_tokens: dict[str, int] = {}
-        self._updated_at: int | None = None
-        self._loaded_proportions: dict[str, float] | None = None
-        self._loader: Any = None
+        self._controller = Controller(self._mixer.rule, self._mixer.guard)
+        self._controller.mixer = self._mixer
         self._logs_decisions = guard is not None  # otherwise the log keys are exactly the original's
-        self._decision: Decision | None = None
         print("Target loss:", target_loss)  # as the original does; `domainloss plot` reads it
 
     def update_proportion(self, current_prop: Sequence[float], losses: Sequence[SupportsFloat | None]) -> list[float]:
         """The next proportions. A domain whose loss is ``None``, ``NO_DATA``, NaN or infinite keeps its share."""
-        self._mixer.rule = self._rule()  # `target_loss` and `update_type` may have been changed
+        self._mixer.rule = self._controller.rule = self._rule()  # the attributes may have been changed
         self._mixer.proportions = self._named(current_prop, "`current_prop`")
         before, enough = self._mixer.proportions, self._mixer.guard.min_tokens
         results = {
             name: result_from_loss(name, loss, self._eval_tokens.get(name, enough))
             for name, loss in self._named(losses, "`losses`").items()
         }
-        self._decision = self._mixer._decide(results)
-        return list((before if self.update_type == "constant" else self._decision.proportions).values())
+        decision = self._controller.last_decision = self._mixer._decide(results)
+        return list((before if self.update_type == "constant" else decision.proportions).values())
 
     def fit_start(self, state: State, logger: Logger) -> None:
         super().fit_start(state, logger)
@@ -95,8 +94,8 @@ class DynamicLoadingCallback(DomainCallback):
     def batch_start(self, state: State, logger: Logger) -> None:
         self._before_step = list(self._counts), [len(ids) for ids in self.used_domain_ids]
 
-    def after_train_batch(self, state: State, logger: Logger) -> None:
-        if self._before_step:  # this event comes again when a step is retried
+    def _step_done(self, state: State, logger: Logger) -> None:
+        if self._before_step:  # a step that comes twice counts once
             self._counts = list(self._before_step[0])
             for ids, length in zip(self.used_domain_ids, self._before_step[1], strict=True):
                 del ids[length:]
@@ -113,50 +112,41 @@ class DynamicLoadingCallback(DomainCallback):
             self._counts[domain] += 1
             self.used_domain_ids[domain] += sample
         self._settle_counts(state)
-        logger.log_metrics({f"metrics/train/{name}_weight": round(p, 4) for name, p in self._proportions().items()})
+        weights = {name: round(share, 4) for name, share in self._loader.proportions.items()}
+        logger.log_metrics(log_keys.composer_values(weights, "train", log_keys.WEIGHT))
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        # An eval of weights that were just evaluated, as by `eval_first` after a resume, would apply its losses twice.
-        batch = int(state.timestamp.batch)
-        if state.dataloader_label != EVALUATOR or state.train_dataloader is None or batch == self._updated_at:
+        # As in the original, every eval counts, scheduled or not.
+        if state.dataloader_label != EVALUATOR or state.train_dataloader is None:
             return
+
+        def decide(proportions: dict[str, float]) -> dict[str, float]:
+            metrics = eval_metrics(state, self.set_names)
+            losses = [metric.compute().item() for metric in metrics.values()]
+            ours = {name: metric for name, metric in metrics.items() if isinstance(metric, LanguageCrossEntropy)}
+            self._eval_tokens = {name: metric._tokens_on_all_ranks for name, metric in ours.items()}
+            shares, self._eval_tokens = self.update_proportion(list(proportions.values()), losses), {}
+            return self._named(shares, "the result of `update_proportion`")
+
         self._take_up_loader(state)
-        metrics = eval_metrics(state, self.set_names)
-        losses = [metric.compute().item() for metric in metrics.values()]
-        self._eval_tokens = {
-            name: metric._tokens_on_all_ranks
-            for name, metric in metrics.items()
-            if hasattr(metric, "_tokens_on_all_ranks")
-        }
-        self._set_proportions(self.update_proportion(list(self._proportions().values()), losses))
-        self._updated_at, self._eval_tokens = batch, {}
-        if self._logs_decisions and self._decision:
-            log_decision(state, logger, self._decision, self._mixer.rule)
+        if self._controller.update_with(decide, step := int(state.timestamp.batch)) and self._logs_decisions:
+            logger.log_metrics({log_keys.MIXING_STEP: step, **self._controller.log_values()})
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            VERSION_KEY: 1,
-            "used_domain_ids": self.used_domain_ids,
-            "counts": list(self._counts),
-            "updated_at": self._updated_at,
-            "mixer": self._mixer.state_dict() | ({} if self._loader is None else {"proportions": self._proportions()}),
-        }
+        own = {VERSION_KEY: 1, "used_domain_ids": self.used_domain_ids, "counts": list(self._counts)}
+        return own | self._controller.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes our state, or the original's, which has ``used_domain_ids`` alone."""
-        ours = state_dict.keys() != {"used_domain_ids"}
-        if ours:
-            check_stored(
-                state_dict, "a DynamicLoadingCallback state", "used_domain_ids", "counts", "updated_at", "mixer"
-            )
+        if state_dict.keys() != {"used_domain_ids"}:
+            keys = "used_domain_ids", "counts", "updated_at", "mixer"
+            check_stored(state_dict, "a DynamicLoadingCallback state", *keys)
             if (names := list(state_dict["mixer"]["proportions"])) != self.set_names:
                 raise ValueError(f"The checkpoint has `set_names` {listed(names)}, but now they are {self.set_names}.")
+            self._controller.load_state_dict(state_dict)
         used = self._named(state_dict["used_domain_ids"], "the checkpoint's `used_domain_ids`")
-        if ours:
-            self._mixer.load_state_dict(state_dict["mixer"])
-            self._loaded_proportions, self._updated_at = self._mixer.proportions, state_dict["updated_at"]
         self.used_domain_ids = [list(ids) for ids in used.values()]
-        self._counts = list(state_dict["counts"]) if ours else [len(ids) for ids in self.used_domain_ids]
+        self._counts = list(state_dict.get("counts", map(len, self.used_domain_ids)))
 
     def _settings(self) -> dict[str, object]:
         return {"set_names": self.set_names}
@@ -176,33 +166,11 @@ class DynamicLoadingCallback(DomainCallback):
         return (Bandit if self.update_type == "bandit" else ExcessLoss)(self._named(self.target_loss, "`target_loss`"))
 
     def _take_up_loader(self, state: State) -> None:
-        loader = self._loader = state.train_dataloader
-        if isinstance(loader, MixtureLoader):
-            if self._loaded_proportions is not None:
-                loader.set_proportions(self._loaded_proportions)  # the checkpoint may be from the original dataset
-        elif not hasattr(getattr(loader, "dataset", None), "update_proportion"):
-            raise TypeError(
-                "DynamicLoadingCallback needs a MixtureLoader, or a DataLoader over a dataset that has `proportion` "
-                f"and `update_proportion`, but got {loader!r}."
-            )
-        elif not all(map(math.isfinite, self._proportions().values())):
-            if self.proportion is None:
-                raise ValueError("The checkpoint's proportions are NaN. Pass `proportion` to resume from those.")
-            warn(f"The checkpoint's proportions are NaN. Resuming from the configured ones, {list(self.proportion)}.")
-            self._set_proportions([float(share) for share in self.proportion])
-        self._loaded_proportions = None
-
-    def _proportions(self) -> dict[str, float]:
-        if isinstance(self._loader, MixtureLoader):
-            return self._loader.proportions
-        shares = self._named(self._loader.dataset.proportion, "the dataset's `proportion`")
-        return {name: float(share) for name, share in shares.items()}
-
-    def _set_proportions(self, proportions: list[float]) -> None:
-        if isinstance(self._loader, MixtureLoader):
-            self._loader.set_proportions(proportions)
-        else:
-            self._loader.dataset.update_proportion(proportions)
+        loader = state.train_dataloader
+        if not isinstance(loader, MixtureLoader):
+            loader = DatasetProportions(loader, self.set_names, self.proportion)
+        self._loader: Any = loader
+        self._controller.start(loader, int(state.timestamp.batch), self._mixer)
 
     def _settle_counts(self, state: State) -> None:
         """These counts are in every checkpoint, and right after a retry, so they replace the metrics' own."""

@@ -1,0 +1,33 @@
+"""The keys under which every trainer logs, and their values. Log readers import this too, so it needs no torch."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from domainloss.metrics import Report
+    from domainloss.mixing import Decision
+
+# Composer and LLM-Shearing log `metrics/{label}/{domain}_{suffix}`.
+LOSS, TOKENS, RUNNING_LOSS, WEIGHT = "LanguageCrossEntropy", "tokens", "running_loss", "weight"
+# Each update of the proportions logs `mixing/{domain}_{kind}`.
+MIXING_KINDS = ("proportion", "held", "limited", "target")
+MIXING_STEP = "mixing/batch"
+
+
+def composer_values(values: Mapping[str, float], label: str, suffix: str) -> dict[str, float]:
+    return {f"metrics/{label}/{name}_{suffix}": value for name, value in values.items()}
+
+
+def trainer_losses(report: "Report", prefix: str) -> dict[str, float]:
+    """As transformers' ``Trainer`` names a loss. Domains with no data are left out."""
+    return {f"{prefix}{name}_loss": loss for name, loss in report._losses().items()}
+
+
+def mixing_values(decision: "Decision", targets: Mapping[str, float]) -> dict[str, float]:
+    values = {}
+    for name, proportion in decision.proportions.items():
+        own = proportion, int(name in decision.held), int(name in decision.limited), targets.get(name)
+        for kind, value in zip(MIXING_KINDS, own, strict=True):
+            if value is not None:
+                values[f"mixing/{name}_{kind}"] = value
+    return values

@@ -1,0 +1,42 @@
+import torch
+
+from domainloss import DomainCrossEntropy, ExcessLoss, MixtureLoader
+from domainloss.training.controller import Controller
+
+
+def report(**losses):
+    metric = DomainCrossEntropy(losses)
+    for name, loss in losses.items():
+        metric.update_losses(torch.tensor([loss]), torch.tensor([0]), name)
+    return metric.report()
+
+
+def started(rule, step=0, state=None):
+    controller = Controller(rule)
+    if state:
+        controller.load_state_dict(state)
+    controller.start(MixtureLoader({"a": [{}], "b": [{}]}, [1, 1], 1), step)
+    return controller
+
+
+def test_each_step_updates_once_also_across_a_resume_but_again_after_the_clock_is_reset():
+    rule, losses = ExcessLoss({"a": 1, "b": 1}), report(a=2.0, b=1.0)
+    first = started(rule)
+    assert first.update(losses, 5)["mixing/a_proportion"] == first.loader.proportions["a"] > 0.7
+    assert first.update(losses, 5) == {}
+    resumed = started(rule, 5, first.state_dict())
+    assert resumed.update(losses, 5) == {}
+    assert resumed.loader.proportions == first.loader.proportions
+    assert started(rule, 0, first.state_dict()).update(losses, 5)["mixing/a_proportion"] > 0.8
+
+
+def test_any_rule_with_targets_gets_them_logged():
+    class Own:
+        def __init__(self):
+            self.target_loss = {"a": 1.5}
+
+        def propose(self, proportions, losses):
+            return losses
+
+    values = started(Own()).update(report(a=2.0, b=1.0), 1)
+    assert {key: value for key, value in values.items() if key.endswith("_target")} == {"mixing/a_target": 1.5}
