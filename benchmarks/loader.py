@@ -1,6 +1,6 @@
 """MixtureLoader over open_domains: speed beside a plain StreamingDataset, downloads under a cache limit, start-up.
 
-Usage: python benchmarks/loader.py [speed] [downloads] [startup]
+Usage: python benchmarks/loader.py [speed] [downloads] [eviction] [startup]
 """
 
 import itertools
@@ -99,6 +99,30 @@ def downloads(root, rows=512, batches=600):
         print(f"downloads, {label}, {workers} workers: {count} for {used} shards used, ratio {count / used:.2f}")
 
 
+def eviction(root, count=100):
+    """CPU time of a download into a full cache of 20 shards, as the index grows."""
+    seconds = {}
+    for shards in (140, 140_000):
+        folder = root / str(shards)
+        shard_bytes = write(folder / "remote", {"cc": 20 + count}, rows=1, tokens=8)
+        path = folder / "remote" / "cc" / "index.json"
+        index = json.loads(path.read_text())
+        first = index["shards"][0]
+        for number in range(20 + count, shards):  # named in the index, and never read
+            index["shards"].append(first | {"raw_data": first["raw_data"] | {"basename": f"shard.{number:05}.mds"}})
+        path.write_text(json.dumps(index))
+        data = open_domains(folder / "local", ["cc"], remote=folder / "remote", cache_limit=20 * shard_bytes)["cc"]
+        times = []
+        for row in range(20 + count):
+            start = time.process_time()
+            data[row]
+            times.append(time.process_time() - start)
+        seconds[shards] = statistics.median(times[20:])
+        print(
+            f"eviction, {shards:,} shards: {seconds[shards] * 1e3:.1f} ms, ratio {seconds[shards] / seconds[140]:.2f}"
+        )
+
+
 def startup(root, rows=16384):
     def first_batch(folder):
         next(iter(MixtureLoader(open_domains(folder, SKEWED), SKEWED, BATCH)))
@@ -124,7 +148,7 @@ def startup(root, rows=16384):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print(f"streaming {streaming.__version__}, torch {torch.__version__}, {os.cpu_count()} CPUs")
-    parts = {part.__name__: part for part in (speed, downloads, startup)}
+    parts = {part.__name__: part for part in (speed, downloads, eviction, startup)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))

@@ -14,7 +14,7 @@ from domainloss._ranks import world
 from domainloss.domains import Domains
 
 
-class Ticket(NamedTuple):
+class SampleRef(NamedTuple):
     """What a sampler sends to the workers for each sample."""
 
     domain: int
@@ -22,7 +22,7 @@ class Ticket(NamedTuple):
     padding: bool = False
 
 
-class DomainDatasets(Dataset[tuple[Ticket, Any]]):
+class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
     def __init__(self, datasets: Mapping[str, Any]) -> None:
         if not isinstance(datasets, Mapping):
             raise TypeError(f"Expected `datasets` to map each name to a dataset, but got {type(datasets).__name__}.")
@@ -41,14 +41,17 @@ class DomainDatasets(Dataset[tuple[Ticket, Any]]):
     def __len__(self) -> int:
         return sum(self.sizes)
 
-    def __getitem__(self, ticket: Ticket) -> tuple[Ticket, Any]:
-        sample = self.datasets[ticket.domain][ticket.sample]
+    def __getitem__(self, ref: SampleRef) -> tuple[SampleRef, Any]:
+        try:
+            sample = self.datasets[ref.domain][ref.sample]
+        except StopIteration as error:  # DataLoader would take it for the end of the data
+            raise RuntimeError(f"Sample {ref.sample} of {self.names[ref.domain]!r} raised StopIteration.") from error
         if not isinstance(sample, Mapping):
             raise TypeError(
-                f"Expected the samples of {self.names[ticket.domain]!r} to be dicts, but sample {ticket.sample} is a "
+                f"Expected the samples of {self.names[ref.domain]!r} to be dicts, but sample {ref.sample} is a "
                 f"{type(sample).__name__}."
             )
-        return ticket, sample
+        return ref, sample
 
 
 class _SentByValue(torch.Tensor):
@@ -63,10 +66,13 @@ class Collate:
     collate_fn: Callable[[list[Any]], Any] | None
     domain_key: str
 
-    def __call__(self, items: Sequence[tuple[Ticket, Any]]) -> MutableMapping[str, Any]:
+    def __call__(self, items: Sequence[tuple[SampleRef, Any]]) -> MutableMapping[str, Any]:
         # Fresh dicts, since some collators edit their samples; and without a domain name, which many cannot batch.
         samples = [{key: value for key, value in sample.items() if key != self.domain_key} for _, sample in items]
-        batch = (self.collate_fn or default_collate)(samples)
+        try:
+            batch = (self.collate_fn or default_collate)(samples)
+        except StopIteration as error:
+            raise RuntimeError("`collate_fn` raised StopIteration.") from error
         if not isinstance(batch, MutableMapping):
             raise TypeError(f"Expected `collate_fn` to return a dict, but got {type(batch).__name__}.")
         for key in ("input_ids", "labels"):
@@ -75,13 +81,15 @@ class Collate:
                     f"Expected `collate_fn` to give one row per sample, but it made {len(batch[key])} rows of {key!r} "
                     f"from {len(items)} samples, so their domains are unknown. Pack within each dataset instead."
                 )
-        ids = torch.tensor([ticket.domain for ticket, _ in items])
+        ids = torch.tensor([ref.domain for ref, _ in items])
         batch[self.domain_key] = ids if get_worker_info() is None else ids.as_subclass(_SentByValue)
         return batch
 
 
 class RankSampler(DistributedSampler[Any]):
     """A ``DistributedSampler``, as Composer and Lightning require, that finds its rank when it is used."""
+
+    dataset: DomainDatasets
 
     def __init__(self, dataset: DomainDatasets, process_group: Any) -> None:
         self.dataset, self.process_group = dataset, process_group
@@ -95,33 +103,28 @@ class RankSampler(DistributedSampler[Any]):
     def num_replicas(self) -> int:  # type: ignore[override]
         return world(self.process_group).size
 
-    def __iter__(self) -> Iterator[Ticket]:
-        raise NotImplementedError
-
 
 class DomainLoader(DataLoader[Any]):
     """A loader whose batches hold, under ``domain_key``, ids that index ``domains``."""
 
-    def __init__(
-        self,
-        datasets: DomainDatasets,
-        sampler: RankSampler,
-        batch_size: int,
-        collate: Collate,
-        seed: int,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, sampler: RankSampler, batch_size: int, collate: Collate, **kwargs: Any) -> None:
         for option, default in {"shuffle": False, "sampler": None, "batch_sampler": None, "in_order": True}.items():
             if (value := kwargs.pop(option, None)) is not None and value is not default:
                 raise ValueError(f"{type(self).__name__} sets the order of samples itself: remove `{option}={value}`.")
         if kwargs.get("generator") is None:
             # Without a generator of its own, every iter() would advance the global one, and so change dropout.
-            kwargs["generator"] = torch.Generator().manual_seed((seed + sampler.rank) % 2**63)
+            kwargs["generator"] = torch.Generator().manual_seed((sampler.seed + sampler.rank) % 2**63)
         batch_size = as_integer(batch_size, "`batch_size`", minimum=1)
-        super().__init__(datasets, batch_size=batch_size, sampler=sampler, collate_fn=collate, **kwargs)
-        self.domains = datasets.names
-        self.domain_key = collate.domain_key
-        self._sizes, self._process_group = datasets.sizes, sampler.process_group
+        super().__init__(sampler.dataset, batch_size=batch_size, sampler=sampler, collate_fn=collate, **kwargs)
+        self.domains, self.domain_key = sampler.dataset.names, collate.domain_key
+        self._sizes, self._process_group = sampler.dataset.sizes, sampler.process_group
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        persistent: Any = self._iterator
+        if persistent is not None and not all(worker.is_alive() for worker in persistent._workers):
+            self._iterator = None  # torch would keep sending work to the dead worker
+            persistent._shutdown_workers()
+        return super().__iter__()
 
     def _check_ranks(self, **settings: object) -> None:
         """Each rank works out the whole order and takes its part, so a difference would lose and repeat samples."""

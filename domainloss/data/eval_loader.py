@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from domainloss.data.base import Collate, DomainDatasets, DomainLoader, RankSampler, Ticket
+from domainloss.data.base import Collate, DomainDatasets, DomainLoader, RankSampler, SampleRef
 
 
 class EvalLoader(DomainLoader):
@@ -42,13 +42,11 @@ class EvalLoader(DomainLoader):
         sampler = _Interleaved(joined, process_group)
         uneven = len(joined) % sampler.num_replicas != 0
         collate = _MaskPadding(dataloader_kwargs.pop("collate_fn", None), domain_key, ignore_index, uneven)
-        super().__init__(joined, sampler, batch_size, collate, seed=0, **dataloader_kwargs)
+        super().__init__(sampler, batch_size, collate, **dataloader_kwargs)
 
 
 class _Interleaved(RankSampler):
     """Pads where ``DistributedSampler`` does, at the end of the last ranks, because Composer strips those rows."""
-
-    dataset: DomainDatasets
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.num_replicas)
@@ -57,18 +55,16 @@ class _Interleaved(RankSampler):
     def total_size(self) -> int:  # type: ignore[override]
         return len(self) * self.num_replicas
 
-    def __iter__(self) -> Iterator[Ticket]:
-        padding = itertools.repeat(next(self._tickets())._replace(padding=True))
-        return itertools.islice(
-            itertools.chain(self._tickets(), padding), self.rank, self.total_size, self.num_replicas
-        )
+    def __iter__(self) -> Iterator[SampleRef]:
+        padding = itertools.repeat(next(self._refs())._replace(padding=True))
+        return itertools.islice(itertools.chain(self._refs(), padding), self.rank, self.total_size, self.num_replicas)
 
-    def _tickets(self) -> Iterator[Ticket]:
+    def _refs(self) -> Iterator[SampleRef]:
         sizes = self.dataset.sizes
         live = list(range(len(sizes)))
         for sample in range(max(sizes)):
             live = [domain for domain in live if sample < sizes[domain]]
-            yield from (Ticket(domain, sample) for domain in live)
+            yield from (SampleRef(domain, sample) for domain in live)
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ class _MaskPadding(Collate):
     ignore_index: int
     uneven: bool
 
-    def __call__(self, items: Sequence[tuple[Ticket, Any]]) -> MutableMapping[str, Any]:
+    def __call__(self, items: Sequence[tuple[SampleRef, Any]]) -> MutableMapping[str, Any]:
         batch = super().__call__(items)
         padded = items[-1][0].padding
         # Ranks without padding check too, so that all of them stop, and at the first batch.

@@ -1,13 +1,14 @@
 """Batches drawn from several domains, at proportions that can change between any two of them."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from domainloss._checks import as_integer
-from domainloss._ranks import from_first_rank, world
-from domainloss.data.base import Collate, DomainDatasets, DomainLoader, RankSampler, Ticket
-from domainloss.data.cursor import Cursor, ExhaustedError, Prefetch
-from domainloss.data.schedule import Draws, Position
+from domainloss._ranks import from_first_rank
+from domainloss.data.base import Collate, DomainDatasets, DomainLoader
+from domainloss.data.picker import ExhaustedError
+from domainloss.data.sampler import HOW_TO_RESUME, MixtureSampler
 
 
 class MixtureLoader(DomainLoader):
@@ -32,6 +33,8 @@ class MixtureLoader(DomainLoader):
         tensor([3, 1])
     """
 
+    sampler: MixtureSampler
+
     def __init__(
         self,
         datasets: Mapping[str, Any],
@@ -45,23 +48,21 @@ class MixtureLoader(DomainLoader):
         process_group: Any = None,
         **dataloader_kwargs: Any,
     ) -> None:
-        joined = _ResumableDatasets(datasets, self)
-        self._cursor = Cursor(joined, proportions, seed, on_exhausted)
+        sampler = MixtureSampler(_ResumableDatasets(datasets, self), proportions, seed, on_exhausted, process_group)
+        sampler.loader = self
         self.epoch_batches = None if epoch_batches is None else as_integer(epoch_batches, "`epoch_batches`", minimum=1)
-        self._process_group = process_group
         self._epoch_left_open = False
         collate = Collate(dataloader_kwargs.pop("collate_fn", None), domain_key)
-        sampler = _Planner(joined, self)
-        super().__init__(joined, sampler, batch_size, collate, self._cursor.seed, **dataloader_kwargs)
+        super().__init__(sampler, batch_size, collate, **dataloader_kwargs)
 
     @property
     def proportions(self) -> dict[str, float]:
-        return dict(self._cursor.proportions)
+        return dict(self.sampler.proportions)
 
     @property
     def passes(self) -> dict[str, float]:
         """How many times over each domain has been delivered, by all ranks together."""
-        counts = zip(self.domains, self._cursor.delivered.drawn, self._cursor.sizes, strict=True)
+        counts = zip(self.domains, self.sampler.delivered.drawn, self.sampler.sizes, strict=True)
         return {name: drawn / max(size, 1) for name, drawn, size in counts}
 
     def set_proportions(self, proportions: Mapping[str, float] | Sequence[float]) -> None:
@@ -69,26 +70,31 @@ class MixtureLoader(DomainLoader):
 
         All ranks raise a ``ValueError`` if their loaders differ in anything else that the schedule depends on.
         """
-        self._check_ranks(batch_size=self.batch_size, drop_last=bool(self.drop_last), **self._cursor.settings())
+        self._check_ranks(batch_size=self.batch_size, drop_last=bool(self.drop_last), **self.sampler.settings())
         outcome: dict[str, float] | Exception
         try:
-            outcome = self._cursor.checked(proportions)
+            outcome = self.sampler.checked(proportions)
         except (TypeError, ValueError) as error:
             outcome = error  # raised after the collective, so that no rank is left waiting
         outcome = from_first_rank(outcome, self._process_group)
         if isinstance(outcome, Exception):
             raise outcome
-        if outcome != self._cursor.proportions:
-            self._cursor.set_proportions(outcome)
+        if outcome != self.sampler.proportions:
+            self.sampler.set_proportions(outcome)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, in builtins. It is the same on every rank."""
-        return self._cursor.state_dict()
+        return self.sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a stored position, with any number of workers, and of ranks at the same global batch size."""
-        self._cursor.load_state_dict(state)
+        self.sampler.load_state_dict(state)
         self._epoch_left_open = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Called by transformers' ``Trainer``. The order does not depend on it, but it reveals a resume."""
+        if epoch > 0 and not any(self.sampler.delivered.drawn):
+            raise RuntimeError(f"Training resumes in epoch {epoch}, but the loader is at its start. {HOW_TO_RESUME}")
 
     def __len__(self) -> int:
         if self.epoch_batches is None:
@@ -99,70 +105,35 @@ class MixtureLoader(DomainLoader):
         return True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        cursor = self._cursor
+        sampler = self.sampler
+        sampler.prefetched = deque()
         left_open, self._epoch_left_open = self._epoch_left_open, False
-        if self._epoch_is_full(0):
-            cursor.batches_in_epoch = 0
+        if sampler.epoch_is_full():
+            sampler.batches_in_epoch = 0
             if left_open:
                 return
-        if self._next_batch(cursor.delivered) is None:
+        if not sampler.next_batch():
             # Yielding nothing would leave a trainer spinning through empty epochs.
-            raise ExhaustedError(
-                "Every domain with a share is exhausted. Train for less, or use on_exhausted='repeat'."
-            )
+            raise ExhaustedError("Every domain with a share is exhausted. Train less, or use on_exhausted='repeat'.")
         # The workers start anew only if they ran into an end that new proportions then took away, or if another
         # iterator was used in between.
-        while not self._epoch_is_full(0) and self._next_batch(cursor.delivered) is not None:
-            prefetch = cursor.prefetch = Prefetch(cursor.delivered)
+        while not sampler.epoch_is_full() and sampler.next_batch():
+            prefetched, sampler.stale, sampler.expects_iter = sampler.prefetched, 0, True
             for batch in super().__iter__():
-                position = prefetch.in_flight.popleft()
-                if position is not None:
-                    prefetch.wanted -= 1
-                    cursor.delivered = position
-                    cursor.batches_in_epoch += 1
-                    yield batch
-                    if cursor.prefetch is not prefetch:
-                        break
+                if sampler.stale:
+                    sampler.stale -= 1
+                    continue
+                sampler.delivered = prefetched.popleft()
+                sampler.batches_in_epoch += 1
+                yield batch
+                if sampler.prefetched is not prefetched:
+                    break
+            sampler.prefetched = deque()
 
     def _continue_epoch_at(self, batches: int) -> None:
-        """For a trainer that counts batches itself. After an epoch's last it has yet to end it, and expects none."""
-        self._cursor.batches_in_epoch = batches
+        """For a trainer that counts batches itself. If the epoch is full, the next ``iter()`` yields nothing."""
+        self.sampler.batches_in_epoch = batches
         self._epoch_left_open = True
-
-    def _epoch_is_full(self, planned: int) -> bool:
-        return self.epoch_batches is not None and self._cursor.batches_in_epoch + planned >= self.epoch_batches
-
-    def _next_batch(self, start: Position) -> Draws | None:
-        return self._cursor.next_batch(start, self.batch_size or 1, world(self._process_group).size, self.drop_last)
-
-    def _plan(self) -> Iterator[Ticket]:
-        """Runs in the main process, as far ahead of the delivered position as the workers prefetch."""
-        prefetch, ranks = self._cursor.prefetch, world(self._process_group)
-        while not self._epoch_is_full(prefetch.wanted):
-            try:
-                draws = self._next_batch(prefetch.position)
-            except ExhaustedError:
-                return  # not an error until this batch is due: the proportions may change before that
-            if draws is None:
-                return
-            prefetch.position = draws.end
-            prefetch.in_flight.append(draws.end)
-            prefetch.wanted += 1
-            yield from self._cursor.tickets(draws, ranks)
-            if len(draws.domains) < (self.batch_size or 1) * ranks.size:
-                return
-
-
-class _Planner(RankSampler):
-    def __init__(self, datasets: DomainDatasets, loader: MixtureLoader) -> None:
-        super().__init__(datasets, loader._process_group)
-        self._loader = loader
-
-    def __iter__(self) -> Iterator[Ticket]:
-        return self._loader._plan()
-
-    def __len__(self) -> int:
-        return len(self._loader) * (self._loader.batch_size or 1)
 
 
 class _ResumableDatasets(DomainDatasets):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from domainloss import MixtureLoader
 from domainloss.data.order import SampleOrder, permute
-from domainloss.data.schedule import Position, Schedule
+from domainloss.data.picker import Position, DomainPicker
 
 
 def datasets(*sizes):
@@ -52,7 +52,7 @@ def test_a_small_domain_is_shuffled_anew_on_each_whole_pass():
 def test_counts_stay_near_their_targets_at_every_draw(weights):
     shares = np.array(weights) / math.fsum(weights)
     start = Position((0,) * len(shares), (0,) * len(shares))
-    domains = Schedule(shares.tolist(), [5] * len(shares), "repeat").draw(start, 1000).domains
+    domains = DomainPicker(dict(enumerate(shares)), [5] * len(shares), "repeat").draw(start, 1000).domains
     counts = np.eye(len(shares))[domains].cumsum(axis=0)
     assert np.abs(counts - np.arange(1, 1001)[:, None] * shares).max() <= max(2, math.log(len(shares)))
     assert not counts[-1][shares == 0].any()

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-import numpy as np
 from streaming.base.util import bytes_to_int
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
 from domainloss._checks import as_finite, as_integer, listed
 from domainloss._warnings import warn
-from domainloss.adapters.streaming.cache import Cache
-from domainloss.adapters.streaming.datasets import FolderDataset, RowFormat
-from domainloss.adapters.streaming.folder import INDEX, Downloads, Folder
-from domainloss.adapters.streaming.tokens import TOKEN_DTYPES
+from domainloss.adapters.streaming.backend import StreamingBackend
+from domainloss.data.mds.cache import Cache
+from domainloss.data.mds.datasets import FolderDataset
+from domainloss.data.mds.folder import INDEX, Folder
+from domainloss.data.mds.tokens import TOKEN_DTYPES
 from domainloss.domains import Domains
 
 _MAX_MERGED_ROWS = 1_000_000
@@ -54,46 +54,54 @@ def open_domains(
     if outside := [name for name in names if os.path.isabs(name) or ".." in name.split("/")]:
         raise ValueError(f"Expected `domains` to name folders inside `local`, but got {listed(outside)}.")
     length = None if max_seq_len is None else as_integer(max_seq_len, "`max_seq_len`", minimum=1)
-    rows, window = RowFormat(_dtype(token_dtype), length), as_integer(shard_window, "`shard_window`", minimum=1)
+    dtype, window = _dtype(token_dtype), as_integer(shard_window, "`shard_window`", minimum=1)
     limit = None if cache_limit is None else bytes_to_int(cache_limit)
-    downloads = _downloads(streaming_kwargs)
+    backend = _backend(streaming_kwargs)
     if "://" in str(local):
         raise ValueError(f"Expected `local` to be a folder on this machine, but got {local!r}. Pass that as `remote`.")
     root = Path(local, split or "").expanduser().resolve()
 
-    if not remote and (root / INDEX).is_file() and not any((root / name / INDEX).exists() for name in names):
-        cache = Cache(root, [_open_folder(root, None, downloads)], limit, window)
-        return _split_by_set(FolderDataset(cache, 0, None, names, rows, window), names, root)
-    folders = [_open_folder((root / name).resolve(), _source(remote, split, name), downloads) for name in names]
+    merged = not remote and (root / INDEX).is_file() and not any((root / name / INDEX).exists() for name in names)
+    folders = [
+        Folder(number, (root / name).resolve(), _source(remote, split, name), backend)
+        for number, name in enumerate([""] if merged else names)
+    ]
+    hashes = (shard.hashes for folder in folders for shard in folder.shards)
+    if backend.validate_hash and not all(backend.validate_hash in known for known in hashes):
+        warn(f"`validate_hash` is {backend.validate_hash!r}, but some shards were written without that hash.")
     cache = Cache(root, folders, limit, window)
-    return {name: FolderDataset(cache, number, name, names, rows, window) for number, name in enumerate(names)}
+    if merged:
+        return _split_by_set(FolderDataset(cache, folders[0], None, names, dtype, length), names, root)
+    return {name: FolderDataset(cache, folders[i], name, names, dtype, length) for i, name in enumerate(names)}
 
 
 def merged_domains(local: Path, token_dtype: str) -> list[str]:
     """The values of the ``set`` column of one MDS folder, as they first come."""
-    cache = Cache(local.resolve(), [_open_folder(local.resolve(), None, Downloads())], None, 1)
-    sets = list(_rows_by_set(FolderDataset(cache, 0, None, (), RowFormat(_dtype(token_dtype), None), 1), local))
+    folder = Folder(0, local.resolve(), None, StreamingBackend())
+    merged = FolderDataset(Cache(folder.local, [folder], None, 1), folder, None, (), _dtype(token_dtype), None)
+    sets = list(_rows_by_set(merged, local))
     if not all(isinstance(name, str) for name in sets):
         raise ValueError(f"{local} is one MDS folder, with no `set` column of names. Give the folder above it.")
     return sets
 
 
-def _dtype(token_dtype: object) -> np.dtype[Any]:
+def _dtype(token_dtype: object) -> str:
     if (name := getattr(token_dtype, "__name__", str(token_dtype))) not in TOKEN_DTYPES:
         raise ValueError(f"Expected `token_dtype` to be one of {listed(TOKEN_DTYPES)}, but got {token_dtype!r}.")
-    return np.dtype(name)
+    return name
 
 
-def _downloads(options: dict[str, Any]) -> Downloads:
-    known = [field.name for field in dataclasses.fields(Downloads)]
+def _backend(options: dict[str, Any]) -> StreamingBackend:
+    known = [field.name for field in dataclasses.fields(StreamingBackend)]
     if unknown := [option for option in options if option not in known]:
         raise TypeError(
             f"open_domains does not take {listed(unknown)}. Of streaming's options it takes `split`, `cache_limit` and "
             f"{listed(known)}; order and batch size belong to the loader."
         )
-    given = Downloads(**options)
-    retry = as_integer(given.download_retry, "`download_retry`", minimum=0)
-    return Downloads(retry, as_finite(given.download_timeout, "`download_timeout`", low=0.001), given.validate_hash)
+    given = StreamingBackend(**options)
+    given.download_retry = as_integer(given.download_retry, "`download_retry`", minimum=0)
+    given.download_timeout = as_finite(given.download_timeout, "`download_timeout`", low=0.001)
+    return given
 
 
 def _source(remote: str | os.PathLike[str] | None, split: str | None, name: str) -> str | None:
@@ -101,14 +109,6 @@ def _source(remote: str | os.PathLike[str] | None, split: str | None, name: str)
         return None
     source = os.path.join(remote, split or "", name)
     return source if urlparse(source).scheme else str(Path(source).expanduser().resolve())
-
-
-def _open_folder(local: Path, remote: str | None, downloads: Downloads) -> Folder:
-    # A folder that is its own remote holds the only copy, and must not be taken for a cache.
-    folder = Folder(local, None if remote == str(local) else remote, downloads)
-    if not sum(folder.shard_sizes):
-        raise ValueError(f"{folder.source} is empty: its {INDEX} lists no samples. Fill it, or leave that domain out.")
-    return folder
 
 
 def _rows_by_set(merged: FolderDataset, root: Path) -> dict[Any, list[int]]:

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from domainloss import EvalLoader
 from domainloss._warnings import DomainLossWarning
+from domainloss.data.mds.tokens import check_dtype
 from tests.adapters.mds.folders import NAMES, tokens, write
 
 streaming = pytest.importorskip("streaming")
 
 from domainloss.adapters.streaming import open_domains  # noqa: E402
-from domainloss.adapters.streaming.tokens import check_dtype  # noqa: E402
 
 pytestmark = pytest.mark.timeout(120)
 

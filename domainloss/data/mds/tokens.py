@@ -1,4 +1,4 @@
-"""A row's bytes as token ids. MDS does not record their type, so the values have to bear out the one that is given."""
+"""A row's bytes as token ids. MDS does not record their type, so the given one is checked against the values."""
 
 from collections.abc import Sequence
 from typing import Any

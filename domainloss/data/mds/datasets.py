@@ -5,8 +5,6 @@ import itertools
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,42 +13,36 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from domainloss._warnings import warn
-from domainloss.adapters.streaming.cache import Cache
-from domainloss.adapters.streaming.tokens import as_tokens, check_dtype
+from domainloss.data.mds.cache import Cache
+from domainloss.data.mds.folder import Folder
+from domainloss.data.mds.tokens import as_tokens, check_dtype
 
 _IGNORE_INDEX = -100
-
-
-@dataclass(frozen=True)
-class RowFormat:
-    token_dtype: np.dtype[Any]
-    max_seq_len: int | None
 
 
 class FolderDataset(Dataset[dict[str, Tensor]]):
     """The rows of one folder. ``name`` is its domain, or ``None`` if it holds several."""
 
     def __init__(
-        self, cache: Cache, number: int, name: str | None, domains: Sequence[str], rows: RowFormat, shard_window: int
+        self, cache: Cache, folder: Folder, name: str | None, domains: Sequence[str], dtype: str, length: int | None
     ) -> None:
-        self._cache, self._number, self._name, self._domains, self._rows = cache, number, name, domains, rows
-        self._folder = cache.folders[number]
-        self.shard_sizes, self.shard_window = self._folder.shard_sizes, shard_window
+        self._cache, self._folder, self._name, self._domains = cache, folder, name, domains
+        self._dtype, self._length = np.dtype(dtype), length
+        self.shard_sizes, self.shard_window = [int(shard.entry["samples"]) for shard in folder.shards], cache.window
         self._starts = [0, *itertools.accumulate(self.shard_sizes)]
         self._checked: set[int] = set()
         self._set: str | None = None
         self._warned_of_padding = False
         # At once where it costs no download, so that a mistake shows before the model is built.
-        if self.shard_sizes[0] and self._folder.remote is None and os.path.exists(self._folder.paths[0]):
+        if self.shard_sizes[0] and folder.remote is None and os.path.exists(folder.shards[0].path):
             self._check_shard(0)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        length = self._rows.max_seq_len
-        ids = as_tokens(self.row(index)["tokens"], self._rows.token_dtype, self._folder.source)[:length]
-        ids = ids.astype(np.int64)
+        length = self._length
+        ids = as_tokens(self.row(index)["tokens"], self._dtype, self._folder.source)[:length].astype(np.int64)
         labels = ids.copy()  # Composer shifts labels in place
         if length is not None and len(ids) < length:
             if not self._warned_of_padding:
@@ -65,7 +57,7 @@ class FolderDataset(Dataset[dict[str, Tensor]]):
 
     def plan_shards(self, due: Mapping[int, float]) -> None:
         """Called by ``MixtureLoader`` with the shards that it will read, and how soon."""
-        self._cache.plan(self._number, due)
+        self._cache.plan(self._folder, due)
 
     def row(self, index: int) -> dict[str, Any]:
         index, size = operator.index(index), self._starts[-1]
@@ -75,18 +67,16 @@ class FolderDataset(Dataset[dict[str, Tensor]]):
         shard = bisect.bisect_right(self._starts, index) - 1
         if shard not in self._checked:
             self._check_shard(shard)
-        row = self._cache.read(self._number, shard, index - self._starts[shard])
+        row = self._cache.read(self._folder.shards[shard], index - self._starts[shard])
         if row.get("set") != self._set:
             self._check_set(row.get("set"))
         return row
 
     def _check_shard(self, shard: int) -> None:
-        """Several rows together, so that one odd row cannot stop a run."""
+        """Checks the dtype on several rows together, so that one odd row cannot stop a run."""
         last = self.shard_sizes[shard] - 1
-        rows = [self._cache.read(self._number, shard, row) for row in sorted({last * i // 3 for i in range(4)})]
-        with suppress(FileNotFoundError):  # evicted since
-            self._folder.check_size(shard, self._folder.paths[shard])
-        check_dtype([row["tokens"] for row in rows], self._rows.token_dtype, self._folder.source)
+        rows = [self._cache.read(self._folder.shards[shard], row) for row in sorted({last * i // 3 for i in range(4)})]
+        check_dtype([row["tokens"] for row in rows], self._dtype, self._folder.source)
         for row in rows:
             self._check_set(row.get("set"))
         self._checked.add(shard)

@@ -1,7 +1,7 @@
 """Which domain each sample comes from: the one furthest behind its share, in integers, so that all ranks agree."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,16 +21,19 @@ class Position:
 
 @dataclass(frozen=True)
 class Draws:
-    """Sample i is number ``numbers[i]`` of domain ``domains[i]``. ``exhausted`` is the domain that cut them short."""
+    """Sample i is number ``numbers[i]`` of domain ``domains[i]``."""
 
     domains: list[int]
     numbers: list[int]
     end: Position
-    exhausted: int | None
 
 
-class Schedule:
-    def __init__(self, proportions: Sequence[float], sizes: Sequence[int], on_exhausted: str) -> None:
+class ExhaustedError(RuntimeError):
+    """The loader has no samples left to give."""
+
+
+class DomainPicker:
+    def __init__(self, proportions: Mapping[str, float], sizes: Sequence[int], on_exhausted: str) -> None:
         self._proportions, self._sizes, self._on_exhausted = proportions, sizes, on_exhausted
         self._weights: dict[tuple[int, ...], NDArray[np.int64]] = {}
 
@@ -39,8 +42,7 @@ class Schedule:
         drawn, deficits = list(start.drawn), np.array(start.deficits, dtype=np.int64)
         domains: list[int] = []
         numbers: list[int] = []
-        exhausted = None
-        while len(domains) < count and exhausted is None:
+        while len(domains) < count:
             weights = self._live_weights(drawn)
             if not weights.any():
                 break
@@ -50,9 +52,10 @@ class Schedule:
                 behind += weights
                 domain = int(behind.argmax())
                 if self._on_exhausted == "raise" and drawn[domain] >= self._sizes[domain]:
-                    behind -= weights
-                    exhausted = domain
-                    break
+                    raise ExhaustedError(
+                        f"Domain {list(self._proportions)[domain]!r} is exhausted: all its {drawn[domain]} samples "
+                        "are used. Lower its share, or set `on_exhausted` to 'repeat' or 'drop'."
+                    )
                 behind[domain] -= ONE_SAMPLE
                 domains.append(domain)
                 numbers.append(drawn[domain])
@@ -60,13 +63,13 @@ class Schedule:
                 if self._on_exhausted == "drop" and drawn[domain] == self._sizes[domain]:
                     break
             deficits = np.where(weights > 0, behind, deficits)
-        return Draws(domains, numbers, Position(tuple(drawn), tuple(deficits.tolist())), exhausted)
+        return Draws(domains, numbers, Position(tuple(drawn), tuple(deficits.tolist())))
 
     def _live_weights(self, drawn: Sequence[int]) -> NDArray[np.int64]:
         """Integer shares that sum to ``ONE_SAMPLE``, or all zero when no domain is left."""
         dropped = tuple(i for i, size in enumerate(self._sizes) if self._on_exhausted == "drop" and drawn[i] >= size)
         if dropped not in self._weights:
-            shares = np.array(self._proportions)
+            shares = np.array(list(self._proportions.values()))
             shares[list(dropped)] = 0
             weights = np.zeros(len(shares), dtype=np.int64)
             if total := math.fsum(shares):

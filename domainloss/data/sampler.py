@@ -1,31 +1,26 @@
-"""How far a mixture has been delivered, how far it has been prefetched, and the stored form of the first."""
+"""The sampler of ``MixtureLoader``: the delivered position, which a checkpoint stores, and those prefetched past it."""
 
 import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
 from typing import Any
 
 from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored, listed
-from domainloss._ranks import World
-from domainloss.data.base import DomainDatasets, Ticket
+from domainloss.data.base import DomainDatasets, RankSampler, SampleRef
 from domainloss.data.lookahead import Lookahead
 from domainloss.data.order import SampleOrder
-from domainloss.data.schedule import Draws, Position, Schedule
+from domainloss.data.picker import DomainPicker, Draws, ExhaustedError, Position
 from domainloss.domains import by_name, normalised
 
-
-@dataclass
-class Prefetch:
-    """One iteration's batches in flight, oldest first: the position after each, or ``None`` once it is out of date."""
-
-    position: Position
-    in_flight: deque[Position | None] = field(default_factory=deque)
-    wanted: int = 0
+HOW_TO_RESUME = "To resume, call its `load_state_dict`, and give a transformers Trainer `ignore_data_skip=True`."
 
 
-class Cursor:
-    def __init__(self, datasets: DomainDatasets, proportions: Any, seed: int, on_exhausted: str) -> None:
+class MixtureSampler(RankSampler):
+    loader: Any  # which sets itself here, and has the batch size and the epoch's length
+
+    def __init__(self, datasets: DomainDatasets, proportions: Any, seed: int, on_exhausted: str, group: Any) -> None:
+        super().__init__(datasets, group)
         if on_exhausted not in ("repeat", "drop", "raise"):
             raise ValueError(f"Expected `on_exhausted` to be 'repeat', 'drop' or 'raise', but got {on_exhausted!r}.")
         self.names, self.sizes, self.on_exhausted = datasets.names, datasets.sizes, on_exhausted
@@ -42,10 +37,12 @@ class Cursor:
             digest = hashlib.blake2b(repr(shard_sizes).encode(), digest_size=4).hexdigest()
             self._layouts.append("1" if len(shard_sizes) == 1 else f"{len(shard_sizes)} ({digest}), {window} at a time")
         self._lookahead = Lookahead(datasets.datasets, self._orders, repeats=on_exhausted == "repeat")
-        self.delivered = Position((0,) * len(self.names), (0,) * len(self.names))
-        self.resumed_at = self.delivered
+        self.delivered = self.resumed_at = Position((0,) * len(self.names), (0,) * len(self.names))
         self.batches_in_epoch = 0
-        self.prefetch = Prefetch(self.delivered)
+        # The batches in flight: first `stale` ones from before a change, then those that end at `prefetched`.
+        self.stale = 0
+        self.prefetched: deque[Position] = deque()
+        self.expects_iter = False
         self.set_proportions(self.checked(proportions))
 
     def checked(self, proportions: Any) -> dict[str, float]:
@@ -56,28 +53,41 @@ class Cursor:
 
     def set_proportions(self, proportions: dict[str, float]) -> None:
         self.proportions = proportions
-        self._schedule = Schedule(list(proportions.values()), self.sizes, self.on_exhausted)
-        prefetch = self.prefetch
-        prefetch.position, prefetch.wanted = self.delivered, 0
-        prefetch.in_flight = deque([None] * len(prefetch.in_flight))
+        self._picker = DomainPicker(proportions, self.sizes, self.on_exhausted)
+        self.stale += len(self.prefetched)
+        self.prefetched.clear()
 
-    def next_batch(self, start: Position, batch_size: int, ranks: int, drop_last: bool) -> Draws | None:
-        """The global batch after ``start``. ``None`` when the data has run out; an error where that was asked for."""
-        draws = self._schedule.draw(start, batch_size * ranks)
-        if draws.exhausted is not None:
-            raise ExhaustedError(
-                f"Domain {self.names[draws.exhausted]!r} is exhausted: all its {self.sizes[draws.exhausted]} samples "
-                "are used. Lower its share, or set `on_exhausted` to 'repeat' or 'drop'."
+    def next_batch(self) -> Draws | None:
+        """The global batch after those in flight, or ``None`` when the data has run out."""
+        size = self.loader.batch_size * self.num_replicas
+        draws = self._picker.draw(self.prefetched[-1] if self.prefetched else self.delivered, size)
+        return draws if len(draws.domains) >= (size if self.loader.drop_last else self.num_replicas) else None
+
+    def epoch_is_full(self) -> bool:
+        length = self.loader.epoch_batches
+        return length is not None and self.batches_in_epoch + len(self.prefetched) >= length
+
+    def __iter__(self) -> Iterator[SampleRef]:
+        """This rank's contiguous slice of each global batch. Runs in the main process, ahead of the workers."""
+        if not self.expects_iter:
+            raise RuntimeError(
+                "Another DataLoader is using a MixtureLoader's sampler, as after `accelerator.prepare` or "
+                f"`skip_first_batches`. Iterate the MixtureLoader itself: it already splits by rank. {HOW_TO_RESUME}"
             )
-        return draws if len(draws.domains) >= (batch_size * ranks if drop_last else ranks) else None
+        self.expects_iter = False
+        with suppress(ExhaustedError):  # not an error until that batch is due: the proportions may change before
+            while not self.epoch_is_full() and (draws := self.next_batch()):
+                self.prefetched.append(draws.end)
+                self._lookahead.update(self.delivered, draws.end, list(self.proportions.values()))
+                rows = len(draws.domains) // self.num_replicas
+                mine = slice(self.rank * rows, (self.rank + 1) * rows)
+                for domain, number in zip(draws.domains[mine], draws.numbers[mine], strict=True):
+                    yield SampleRef(domain, self._orders[domain][number])
+                if rows < self.loader.batch_size:
+                    return
 
-    def tickets(self, draws: Draws, world: World) -> Iterator[Ticket]:
-        """This rank's contiguous slice of a global batch."""
-        self._lookahead.tell(self.delivered, draws.end, list(self.proportions.values()))
-        rows = len(draws.domains) // world.size
-        mine = slice(world.rank * rows, (world.rank + 1) * rows)
-        for domain, number in zip(draws.domains[mine], draws.numbers[mine], strict=True):
-            yield Ticket(domain, self._orders[domain][number])
+    def __len__(self) -> int:
+        return int(len(self.loader) * self.loader.batch_size)
 
     def settings(self) -> dict[str, object]:
         """What the order of the samples depends on, besides the names, sizes and proportions."""
@@ -127,7 +137,3 @@ class Cursor:
         self.batches_in_epoch = as_integer(state["batches_in_epoch"], "the loader state's batches_in_epoch", minimum=0)
         self.delivered = self.resumed_at = position
         self.set_proportions(proportions)
-
-
-class ExhaustedError(RuntimeError):
-    """The loader has no samples left to give."""

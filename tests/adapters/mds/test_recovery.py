@@ -1,0 +1,199 @@
+"""The cache never serves old or damaged rows, and repairs itself."""
+
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from domainloss import MixtureLoader
+from domainloss._warnings import DomainLossWarning
+from tests.adapters.mds.folders import settle, tokens, write
+
+streaming = pytest.importorskip("streaming")
+
+from domainloss.adapters.streaming import open_domains  # noqa: E402
+
+pytestmark = pytest.mark.timeout(120)
+
+OLD, NEW = ([tokens(first + row) for row in range(16)] for first in (0, 500))
+DAMAGES = {
+    "cut": lambda data: data[:-5],
+    "emptied": lambda data: b"",
+    "zeroed": lambda data: bytes(len(data)),
+    "flipped": lambda data: data[:-1] + b"\x01",
+}
+
+
+def rows(dataset):
+    return [dataset[index]["input_ids"].tolist() for index in range(len(dataset))]
+
+
+def rewrite(folder, **options):
+    shutil.rmtree(folder)
+    write(folder, NEW, **options)
+
+
+@pytest.fixture
+def sftp(monkeypatch):
+    """Stands in for paramiko's client: `sftp://store.invalid/path` is that local path. Nothing connects."""
+    store = SimpleNamespace(url="sftp://store.invalid", sessions=set(), shards=[])
+
+    class Client:
+        def load_system_host_keys(self, _):
+            pass
+
+        def connect(self, **_):
+            store.sessions.add(self)
+
+        def open_sftp(self):
+            return self
+
+        def get(self, remotepath, localpath):
+            store.shards += [remotepath] * ("shard." in remotepath)
+            shutil.copyfile(remotepath, localpath)
+
+        def close(self, *_):
+            store.sessions.discard(self)
+
+        __enter__, __exit__ = open_sftp, close
+
+    monkeypatch.setattr("paramiko.SSHClient", Client)
+    return store
+
+
+@pytest.fixture(params=["path", "url"])
+def source(request, tmp_path, sftp):
+    return (sftp.url if request.param == "url" else "") + str(tmp_path / "remote")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("receipts", [True, False])
+def test_a_remote_written_again_with_the_same_index_gives_only_new_rows(tmp_path, local, source, whole, receipts):
+    folder = tmp_path / "remote" / "cc"
+    write(folder, OLD)
+    index, times = (folder / "index.json").read_bytes(), (folder / "shard.00001.mds").stat()
+    assert rows(open_domains(local, ["cc"], remote=source)["cc"]) == OLD
+    if whole:
+        rewrite(folder)
+    else:  # one shard, in place and with its old modification time
+        write(tmp_path / "cc", NEW)
+        shutil.copyfile(tmp_path / "cc" / "shard.00001.mds", folder / "shard.00001.mds")
+        os.utime(folder / "shard.00001.mds", ns=(times.st_atime_ns, times.st_mtime_ns))
+    for receipt in () if receipts else local.glob("cc/.domainloss/[0-9].json"):
+        receipt.unlink()  # as the first release left its caches
+    assert (folder / "index.json").read_bytes() == index
+    assert rows(open_domains(local, ["cc"], remote=source)["cc"]) == (NEW if whole else OLD[:8] + NEW[8:])
+
+
+def test_compressed_shards_written_again_are_unpacked_again(tmp_path, local):
+    write(local / "cc", OLD, compression="zstd")
+    assert rows(open_domains(local, ["cc"])["cc"]) == OLD
+    write(tmp_path / "cc", NEW, compression="zstd")
+    shutil.copytree(tmp_path / "cc", local / "cc", dirs_exist_ok=True)
+    assert rows(open_domains(local, ["cc"])["cc"]) == NEW
+
+
+@pytest.mark.parametrize("hashes", [None, ["sha1"]])
+def test_a_remote_written_again_during_a_run_is_refused(tmp_path, local, hashes):
+    write(tmp_path / "cc", OLD, hashes=hashes)
+    data = open_domains(local, ["cc"], remote=tmp_path)["cc"]
+    data[0]
+    rewrite(tmp_path / "cc", hashes=hashes)
+    with pytest.raises(RuntimeError, match="hash differs" if hashes else "written again"):
+        data[8]
+
+
+@pytest.mark.parametrize("hashes", [None, ["sha1"]])
+def test_a_restart_keeps_the_shards_that_it_can_prove_current(tmp_path, local, source, hashes):
+    write(tmp_path / "remote" / "cc", OLD, hashes=hashes)
+    versions = set()
+    for _ in range(2):
+        assert rows(open_domains(local, ["cc"], remote=source)["cc"]) == OLD
+        versions.add((local / "cc" / "shard.00000.mds").stat().st_mtime_ns)
+    assert len(versions) == (2 if "://" in source and not hashes else 1)
+
+
+@pytest.mark.parametrize(
+    ("written", "opened"),
+    [({}, {}), ({"compression": "zstd"}, {"cache_limit": "1mb"}), ({"hashes": ["sha1"]}, {"validate_hash": "sha1"})],
+)
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_damaged_copy_is_fetched_again(tmp_path, local, written, opened, restart):
+    write(tmp_path / "cc", OLD, **written)
+    data, shard = open_domains(local, ["cc"], remote=tmp_path, **opened)["cc"], local / "cc" / "shard.00001.mds"
+    assert rows(data) == OLD
+    for damage in DAMAGES.values():
+        before = shard.stat()
+        shard.write_bytes(damage(shard.read_bytes()))
+        if restart:  # a failing disk leaves the modification time alone
+            os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+            data = open_domains(local, ["cc"], remote=tmp_path, **opened)["cc"]
+        assert rows(data) == OLD
+
+
+@pytest.mark.parametrize("name", ["index.json", ".domainloss/origin.json", ".domainloss/0.json"])
+def test_a_damaged_record_is_written_again(tmp_path, local, name):
+    write(tmp_path / "cc", OLD)
+    rows(open_domains(local, ["cc"], remote=tmp_path)["cc"])
+    for damage in ("cut", "emptied", "zeroed"):
+        (local / "cc" / name).write_bytes(DAMAGES[damage]((local / "cc" / name).read_bytes()))
+        assert rows(open_domains(local, ["cc"], remote=tmp_path)["cc"]) == OLD
+        assert (local / "cc" / name).read_text().endswith("}")
+
+
+@pytest.mark.parametrize(("damage", "validate_hash"), [("zeroed", None), ("flipped", "sha1")])
+def test_a_damaged_original_is_named_and_kept(local, damage, validate_hash):
+    write(local / "cc", OLD, hashes=["sha1"])
+    shard = local / "cc" / "shard.00001.mds"
+    shard.write_bytes(damaged := DAMAGES[damage](shard.read_bytes()))
+    with pytest.raises(ValueError, match=r"00001\.mds is damaged"):
+        list(open_domains(local, ["cc"], validate_hash=validate_hash)["cc"])
+    assert shard.read_bytes() == damaged
+
+
+def test_a_hash_that_was_never_written_is_not_ignored_in_silence(local):
+    write(local / "cc", OLD)
+    with pytest.warns(DomainLossWarning, match="without that hash"):
+        open_domains(local, ["cc"], validate_hash="sha1")
+
+
+def test_no_sftp_session_stays_open(tmp_path, local, sftp):
+    write(tmp_path / "cc", rows=21, per_shard=1)
+    (tmp_path / "cc" / "shard.00020.mds").unlink()
+    data = open_domains(local, ["cc"], remote=f"{sftp.url}{tmp_path}", download_retry=0)["cc"]
+    assert [data[row]["input_ids"].tolist() for row in range(20)] == [tokens(row) for row in range(20)]
+    assert (len(sftp.shards), sftp.sessions) == (20, set())
+    with pytest.raises(RuntimeError, match="00020"):
+        data[20]
+    assert not sftp.sessions
+
+
+def test_file_lookups_per_download_grow_with_neither_the_index_nor_the_cache(tmp_path, monkeypatch):
+    size = write(tmp_path / "cc", rows=300, per_shard=1)
+
+    def lookups(room):
+        local, calls, stat = tmp_path / str(room), [], os.stat
+        shutil.copytree(tmp_path / "cc", local / "cc", ignore=lambda _, names: sorted(names)[room + 1 :])
+        data = open_domains(local, ["cc"], remote=tmp_path, cache_limit=room * size)["cc"]
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", lambda *args, **kwargs: calls.append(1) or stat(*args, **kwargs))
+            for row in range(260, 300):
+                data[row]
+                assert sum(name.endswith(".mds") for name in os.listdir(local / "cc")) <= room
+        return len(calls) / 40
+
+    assert lookups(8) < 100
+    assert lookups(256) < 150
+
+
+def test_prefetch_repairs_a_shard_before_it_is_due(tmp_path, local):
+    write(tmp_path / "cc", OLD)
+    rows(open_domains(local, ["cc"], remote=tmp_path)["cc"])
+    for shard in local.glob("cc/*.mds"):
+        shard.write_bytes(DAMAGES["zeroed"](shard.read_bytes()))
+    next(iter(MixtureLoader(open_domains(local, ["cc"], remote=tmp_path, shard_window=1), [1], 1)))
+    settle()
+    assert [shard.read_bytes() == (tmp_path / "cc" / shard.name).read_bytes() for shard in local.glob("cc/*.mds")] == [
+        True
+    ] * 2
