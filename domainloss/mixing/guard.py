@@ -69,7 +69,8 @@ def moved_inside(guard: Guard, proportions: Mapping[str, float]) -> dict[str, fl
     shares = normalised(proportions)
     if all(guard.floor - TOLERANCE <= share <= guard.cap + TOLERANCE for share in shares.values()):
         return shares
-    moved, limited = limit(replace(guard, max_ratio=None), shares, shares)
+    wanted = {name: max(share, 1e-300) for name, share in shares.items()}  # so that a share of 0 can grow
+    moved, limited = limit(replace(guard, max_ratio=None), shares, wanted)
     changes = [f"{name} from {shares[name]:.4g} to {moved[name]:.4g}" for name in limited]
     warn(f"The run resumes with shares outside the guard's floor and cap, so they move: {listed(changes)}.")
     return moved

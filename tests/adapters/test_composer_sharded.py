@@ -42,8 +42,8 @@ def _sharded_fit(rank, folder, kill_after):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     # Composer hands FSDP the current GPU, which here is the CPU.
-    on_cpu = mock.Mock(wraps=torch, Tensor=torch.Tensor, nn=torch.nn, __version__=torch.__version__)
-    on_cpu.cuda = mock.Mock(wraps=torch.cuda, current_device=lambda: torch.device("cpu"))
+    cuda = SimpleNamespace(**vars(torch.cuda) | {"current_device": lambda: torch.device("cpu")})
+    on_cpu = SimpleNamespace(**vars(torch) | {"cuda": cuda})
     options = {"parallelism_config": {"fsdp": {"state_dict_type": "sharded", "mixed_precision": "FULL"}}}
     callbacks = [Journal(folder / "journal", kill_after), *mixing_callbacks()]
     with mock.patch.object(dist_strategy, "torch", on_cpu):
@@ -144,7 +144,7 @@ def _tensor_parallel(rank):
 
     mesh = SimpleNamespace(mesh=torch.tensor([[0, 1]]), mesh_dim_names=("data_parallel_shard", "tensor_parallel"))
     own = [dist.new_group([0]), dist.new_group([1])][rank]
-    with pytest.raises(ValueError, match="Tensor-parallel ranks need the same rows.*`process_group`"):
+    with pytest.raises(ValueError, match=r"Tensor-parallel ranks need the same rows.*`process_group`"):
         tokens(None, mesh)
     return tokens(own, mesh), tokens(own, None, process_group=own)
 

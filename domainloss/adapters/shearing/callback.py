@@ -62,7 +62,6 @@ class DynamicLoadingCallback(DomainCallback):
         self.count = -1  # unused, but an attribute of the original
         self.used_domain_ids: list[list[int]] = [[] for _ in self.set_names]
         self._counts = [0] * self.n_domains
-        self._before_step: tuple[list[int], list[int]] | None = None
         self._eval_tokens: dict[str, int] = {}
         self._controller = Controller(self._mixer.rule, self._mixer.guard)
         self._controller.mixer = self._mixer
@@ -92,13 +91,7 @@ class DynamicLoadingCallback(DomainCallback):
         self._settle_counts(state)
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        self._before_step = list(self._counts), [len(ids) for ids in self.used_domain_ids]
-
-    def _step_done(self, state: State, logger: Logger) -> None:
-        if self._before_step:  # a step that comes twice counts once
-            self._counts = list(self._before_step[0])
-            for ids, length in zip(self.used_domain_ids, self._before_step[1], strict=True):
-                del ids[length:]
+        # Here a batch comes once and whole. After running out of memory, Composer leaves a microbatch in its place.
         if "set" not in state.batch:
             raise ValueError(f"Expected each batch to have domain ids under 'set', but it has {listed(state.batch)}.")
         # The original dataset resumes from the list of used samples. Ours keeps its own position.
@@ -111,6 +104,8 @@ class DynamicLoadingCallback(DomainCallback):
                 )
             self._counts[domain] += 1
             self.used_domain_ids[domain] += sample
+
+    def _step_done(self, state: State, logger: Logger) -> None:
         self._settle_counts(state)
         weights = {name: round(share, 4) for name, share in self._loader.proportions.items()}
         logger.log_metrics(log_keys.composer_values(weights, "train", log_keys.WEIGHT))
