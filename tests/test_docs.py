@@ -1,6 +1,7 @@
 """The README and docs/ are run as they are written. The names that they take for granted are made here."""
 
 import importlib
+import inspect
 import os
 import re
 import shlex
@@ -74,6 +75,8 @@ def for_mds():
 
 GIVEN = {
     "README.md": for_composer,
+    "composer.md": for_composer,
+    "contributing.md": lambda: {"train_sets": datasets(), "eval_sets": datasets()},
     "transformers.md": for_transformers,
     "lightning.md": for_lightning,
     "shearing.md": for_mds,
@@ -134,8 +137,42 @@ def test_links_lead_somewhere(name):
 
 
 @pytest.mark.parametrize("section", PAGES["api.md"].read_text().split("\n## ")[1:], ids=lambda text: text.split("`")[1])
-def test_the_api_page_lists_exactly_the_public_names(section):
+def test_the_api_page_lists_exactly_the_public_names_with_their_signatures(section):
     module = section.split("`")[1]
     if adapter := module.partition(".adapters.")[2]:
         pytest.importorskip({"shearing": "composer", "transformers": "accelerate"}.get(adapter, adapter))
     assert set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE)) == set(importlib.import_module(module).__all__)
+    (block,) = re.findall(r"^```py\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+    assert re.sub(r"\n +", " ", block).splitlines() == list(signatures(importlib.import_module(module)))
+
+
+def signatures(module):
+    """Of each public function, class and method, without annotations."""
+
+    def line(name, function):
+        parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+        shown = inspect.Signature([p for p in parameters if p.name != "self"])
+        return f"{name}{shown}".replace("'", '"')
+
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.isfunction(value):
+            yield line(name, value)
+        elif inspect.isclass(value) and not issubclass(value, BaseException):
+            if name not in MADE_BY_US:
+                yield line(name, value.__init__)
+            for method in METHODS.get(name, ()):
+                yield line(f"{name}.{method}", getattr(value, method))
+
+
+MADE_BY_US = {"Report", "Rule", "DomainTracker"}
+METHODS = {
+    "DomainCrossEntropy": ["update", "update_losses", "report", "compute", "reset"],
+    "Mixer": ["update"],
+    "MixtureLoader": ["set_proportions"],
+    "Report": ["to_dict", "from_dict"],
+    "Rule": ["propose"],
+    "RunningLoss": ["add", "report", "steps_since"],
+    "DomainCount": ["update"],
+    "DynamicLoadingCallback": ["update_proportion"],
+}
