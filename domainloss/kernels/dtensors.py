@@ -11,7 +11,8 @@ _COPIES = "_domainloss_copies"
 
 def is_dtensor(tensor: Any) -> bool:
     """Without importing the class, whose module is slow to import and has moved between releases of torch."""
-    return type(tensor) is not Tensor and hasattr(tensor, "placements") and hasattr(tensor, "to_local")
+    kind = type(tensor)  # torch.compile 2.7 does not see these attributes on the tensor itself
+    return kind is not Tensor and hasattr(kind, "placements") and hasattr(kind, "to_local")
 
 
 def is_replicated(tensor: Any) -> bool:
@@ -23,7 +24,7 @@ def whole(tensor: Any) -> Any:
     """All of a tensor's values on this rank. Anything but a DTensor is returned as it is."""
     if not is_dtensor(tensor):
         return tensor
-    return tensor.detach().to_local() if is_replicated(tensor) else tensor.detach().full_tensor()
+    return tensor.to_local().detach() if is_replicated(tensor) else _detached(tensor).full_tensor()
 
 
 def ranks_with_copies(tensor: Any) -> list[int] | None:
@@ -31,13 +32,16 @@ def ranks_with_copies(tensor: Any) -> list[int] | None:
     if is_dtensor(tensor):
         ranks: list[int] = tensor.device_mesh.mesh.flatten().tolist()
         return ranks
-    return getattr(tensor if tensor._base is None else tensor._base, _COPIES, None)
+    base = tensor if tensor._base is None else tensor._base
+    # Of a part, each rank may have taken its own.
+    return getattr(base, _COPIES, None) if base.numel() == tensor.numel() else None
 
 
 def mark_copies(losses: Tensor, ranks: list[int] | None) -> Tensor:
-    """Note on plain losses, and so on views of them, that these ranks have them too."""
-    if ranks is not None:
-        setattr(losses if losses._base is None else losses._base, _COPIES, ranks)
+    """Note on plain losses, and so on views of all of them, that these ranks have them too."""
+    with torch.inference_mode(False):  # views of an inference tensor do not know their base
+        losses = losses.clone()
+    setattr(losses, _COPIES, ranks)
     return losses
 
 
@@ -67,7 +71,7 @@ def split_logits(logits: Any) -> tuple[Split, Tensor]:
     tokens = [api.Replicate() if dim in (None, last) else api.Shard(dim) for dim in dims]
     axis = _vocab_axis("logits", logits, dims, last)
     group = None if axis is None else logits.device_mesh.get_group(axis)
-    return Split(logits.device_mesh, tokens, group), logits.detach().to_local()
+    return Split(logits.device_mesh, tokens, group), logits.to_local().detach()
 
 
 def split_head(hidden: Any, weight: Any, bias: Any) -> tuple[Split, Tensor, Tensor, Tensor | None]:
@@ -82,7 +86,7 @@ def split_head(hidden: Any, weight: Any, bias: Any) -> tuple[Split, Tensor, Tens
             raise ValueError(f"weight is on {weight.device_mesh}; expected {mesh}, where hidden is")
         # Under sequence parallelism, the ranks that split the vocabulary first gather their tokens, as the head does.
         tokens = [api.Replicate() if dim is None or at == axis else api.Shard(dim) for at, dim in enumerate(dims)]
-        hidden = hidden.detach().redistribute(mesh, tokens).to_local()
+        hidden = _detached(hidden).redistribute(mesh, tokens).to_local()
     elif axis is None:
         raise ValueError(
             f"weight is a DTensor placed as {weight.placements} and hidden is a plain tensor, so it is unknown whether "
@@ -98,7 +102,7 @@ def split_head(hidden: Any, weight: Any, bias: Any) -> tuple[Split, Tensor, Tens
         return Split(mesh, tokens, None), hidden, whole(weight), bias
     if bias is not None:
         bias = _own_part(bias, weight.device_mesh, weight.placements)
-    split, own = Split(mesh, tokens, weight.device_mesh.get_group(axis)), weight.detach().to_local()
+    split, own = Split(mesh, tokens, weight.device_mesh.get_group(axis)), weight.to_local()
     if bias is not None and len(bias) != len(own):
         raise ValueError(f"weight has {len(own)} rows on this rank; expected {len(bias)}, as torch.chunk splits it")
     return split, hidden, own, bias
@@ -113,7 +117,7 @@ def _sharded_dims(name: str, tensor: Any, allowed: range, expected: str) -> list
         if not placement.is_replicate() and dim not in allowed:
             raise ValueError(
                 f"{name} is a DTensor placed as {tensor.placements}; expected {expected}, not {placement!r}. "
-                "Redistribute it, or pass full_tensor()"
+                "Redistribute it, or pass full_tensor() and give the metric the data-parallel process_group"
             )
         dims.append(dim)
     return dims
@@ -133,6 +137,12 @@ def _own_part(values: Tensor, mesh: Any, placements: Any) -> Tensor:
     copies = _api().DTensor.from_local(values.detach(), mesh, run_check=False)
     part: Tensor = copies.redistribute(mesh, placements).to_local()
     return part
+
+
+def _detached(tensor: Any) -> Any:
+    """In inference mode, recent torch cannot ``detach`` a DTensor that was made outside it, such as a weight."""
+    layout = {"run_check": False, "shape": tensor.shape, "stride": tensor.stride()}
+    return _api().DTensor.from_local(tensor.to_local().detach(), tensor.device_mesh, tensor.placements, **layout)
 
 
 def _api() -> Any:

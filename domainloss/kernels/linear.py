@@ -74,17 +74,19 @@ def _product(states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor
     logits = buffer[: shape[0] * shape[1]].view(shape)
     if states.dtype == torch.float32:
         torch.mm(states, weight.T, out=logits)
-    elif _widens_products(states.device):
+    elif _widens_products(states.device, states.dtype):
         torch.mm(states, weight.T, out_dtype=torch.float32, out=logits)  # type: ignore[call-arg]
     else:
         return torch.nn.functional.linear(states, weight, None if bias is None else bias.to(states.dtype))
     return logits if bias is None else logits.add_(bias)
 
 
-def _widens_products(device: torch.device) -> bool:
-    """Whether ``torch.mm`` takes ``out_dtype``: from torch 2.8, on NVIDIA's Ampere and later."""
+def _widens_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether ``torch.mm`` takes ``out_dtype``: from torch 2.8, on Ampere and later, unless it adds in float16."""
     offered = device.type == "cuda" and not torch.version.hip and hasattr(torch.ops.aten.mm, "dtype_out")
-    return offered and torch.cuda.get_device_capability(device) >= (8, 0)
+    if not offered or (dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation):
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _on_cpu(tensor: Tensor) -> bool:

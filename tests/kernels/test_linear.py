@@ -39,7 +39,9 @@ def test_any_small_head_matches_float64(target, data):
 
     torch.manual_seed(data.draw(st.integers(0, 999)))
     shape, features, vocab_size = pick((2, 4), (7,), (), (2, 1, 3), (0, 2)), pick(3, 1, 8), pick(11, 1, 5, 6)
-    dtype, ignore_index = pick(*DTYPES), pick(-100, 0, 2**40)
+    # A CPU that stands in for a GPU multiplies float16 only from torch 2.2.
+    dtypes = DTYPES if torch.__version__ >= "2.2" or linear._on_cpu(torch.empty(0)) else DTYPES[:2]
+    dtype, ignore_index = pick(*dtypes), pick(-100, 0, 2**40)
     hidden, weight = exact(*shape, features, dtype=dtype), exact(vocab_size, features, dtype=pick(dtype, torch.float32))
     labels = torch.randint(-1, vocab_size + 1, shape).masked_fill(torch.rand(shape) < 0.3, ignore_index)
     head = pick(None, exact(vocab_size, dtype=dtype)), pick(1.0, 0.3, -1, 0), pick(None, 2.5, 1e4)
@@ -152,6 +154,16 @@ def test_off_the_cpu_no_value_is_ever_read():
     pytest.importorskip("torch", minversion="2.4")
     hidden, weight, labels = (each.to("meta") for each in (exact(2, 4, 3), exact(11, 3), torch.zeros(2, 4).long()))
     assert linear_token_losses(hidden.bfloat16(), weight.bfloat16(), labels, shift_labels=True).shape == (2, 4)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.aten.mm, "dtype_out"), reason="out_dtype came with torch 2.8")
+def test_a_gpu_that_adds_in_float16_is_not_asked_for_the_float32_results_that_it_refuses(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.version, "hip", None)
+    for allowed in (False, True):
+        monkeypatch.setattr(torch._C, "_get_cublas_allow_fp16_accumulation", lambda value=allowed: value)
+        assert linear._widens_products(torch.device("cuda"), torch.float16) is not allowed
+        assert linear._widens_products(torch.device("cuda"), torch.bfloat16)
 
 
 def test_compiled_losses_are_the_eager_ones():

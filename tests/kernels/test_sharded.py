@@ -114,6 +114,11 @@ def _groups(rank):
     assert_counted_once("update_losses", losses, labels, [0, 1], process_group=data)
     assert_counted_once("update_losses", losses[:], labels, [0, 1])  # the group was forgotten
     assert_counted_once("update_losses", losses, labels, [rank // 2], process_group=tensor)
+    own_rows = slice(rank % 2, None, 2)
+    assert_counted_once("update_losses", losses[own_rows], labels[own_rows], [0, 1])
+    with torch.inference_mode():
+        losses = linear_token_losses(hidden, weight, labels, bias=bias, shift_labels=True, vocab_group=tensor)
+        assert_counted_once("update_losses", losses[None], labels[None], [0, 1])
 
 
 def test_data_parallel_2_by_tensor_parallel_2_counts_each_token_once():
@@ -168,6 +173,29 @@ def _dtensors(rank):
 @needs_dtensor
 def test_dtensors_of_any_readable_placement_count_each_token_once():
     run_on_ranks(4, _dtensors)
+
+
+def _parallel_head(rank):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    mesh, (hidden, weight, bias, labels) = init_device_mesh("cpu", (2,)), batch()
+    for layout in (Shard(-1), Replicate()):
+        head = torch.nn.Linear(4, VOCABULARY)
+        head.load_state_dict({"weight": weight, "bias": bias})
+        parallelize_module(head, mesh, ColwiseParallel(output_layouts=layout, use_local_output=False))
+        logits, states = head(hidden), distribute_tensor(hidden, mesh, [Shard(1)])
+        with torch.inference_mode():
+            assert_counted_once("update", logits, labels, [0])
+            losses = linear_token_losses(states, head.weight, labels, bias=head.bias, shift_labels=True)
+            assert_counted_once("update_losses", losses, labels, [0])
+        losses = torch.compile(token_losses, backend="eager")(logits, labels, shift_labels=True)
+        assert_counted_once("update_losses", losses, labels, [0])
+
+
+@needs_dtensor
+def test_a_tensor_parallel_head_is_scored_in_inference_mode_and_compiled():
+    run_on_ranks(2, _parallel_head)
 
 
 def _refusals(rank):
