@@ -8,24 +8,15 @@ from domainloss.kernels.dtensors import is_replicated, whole
 _SAMPLED_ROWS = 8
 
 
-class OverwriteCheck:
-    """Looks at each batch until one has a scored token."""
-
-    def __init__(self, ignore_index: int) -> None:
-        self._ignore_index, self._done = ignore_index, False
-
-    def __call__(self, logits: Tensor, labels: Tensor) -> None:
-        if not self._done and is_replicated(logits):  # a part of a row shows nothing
-            self._done = check_not_overwritten(whole(logits), whole(labels), self._ignore_index)
-
-
 def check_not_overwritten(logits: Tensor, labels: Tensor, ignore_index: int) -> bool:
     """Raise if the logits are gradients. Returns whether there was a scored token to judge by. One host sync or more.
 
     The gradient is a multiple of ``softmax - one_hot(label)``: the label holds half of a row's absolute sum, and is
     negative. Real logits do not look like that, however small and centred they are.
     """
-    vocab_size = logits.shape[-1]
+    if not is_replicated(logits):
+        return False  # a part of a row shows nothing
+    logits, labels, vocab_size = whole(logits), whole(labels), logits.shape[-1]
     labels = labels.to(logits.device, torch.int64)
     positions = ((labels != ignore_index) & (labels >= 0) & (labels < vocab_size)).nonzero()
     if len(positions) == 0:

@@ -30,8 +30,11 @@ class Controller:
         self._loaded: Mapping[str, Any] | None = None  # a mixer's state, until there is a loader to give it to
         self._updated_at: int | None = None
 
-    def start(self, loader: Loader, step: int, mixer: Mixer | None = None) -> None:
-        """Call on every rank before each stretch of training, once a checkpoint is loaded. ``step`` is 0 at first."""
+    def start(self, loader: Loader, step: int, mixer: Mixer | None = None, *, restore: bool = True) -> None:
+        """Call on every rank before each stretch of training, once a checkpoint is loaded. ``step`` is 0 at first.
+
+        Without ``restore``, the loader's proportions win over the checkpoint's.
+        """
         if mixer is None and loader is self.loader:
             mixer = self.mixer
         if mixer is None:
@@ -39,7 +42,7 @@ class Controller:
         self.loader, self.mixer = loader, mixer
         if self._loaded is not None:
             mixer.load_state_dict(self._loaded)
-        else:
+        if self._loaded is None or not restore:
             mixer.proportions = moved_inside(self.guard, loader.proportions) if step else loader.proportions
         self._loaded = None
         if self._updated_at is not None and self._updated_at > step:

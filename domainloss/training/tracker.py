@@ -9,7 +9,7 @@ from domainloss._warnings import Backoff
 from domainloss.kernels import token_losses
 from domainloss.metrics import DomainCrossEntropy, Report
 from domainloss.metrics.inputs import DomainIds
-from domainloss.metrics.overwritten import OverwriteCheck
+from domainloss.metrics.overwritten import check_not_overwritten
 from domainloss.metrics.report import warn_non_finite
 
 
@@ -21,7 +21,7 @@ class Tracker:
     ) -> None:
         self._metric = DomainCrossEntropy(domains, ignore_index, backend=backend, process_group=process_group)
         self.domains = self._metric.domains
-        self._check, self._backoff = OverwriteCheck(ignore_index), Backoff()
+        self._logits_checked, self._backoff = False, Backoff()
         self._report: Report | None = None
         self._mark: Tensor | None = None
         self._sums_at_last_step: Tensor | None = None
@@ -47,6 +47,9 @@ class Tracker:
     def update_losses(self, losses: Tensor, labels: Tensor, ids: DomainIds, sequence_ids: Tensor | None = None) -> None:
         self._report = None
         self._metric.update_losses(losses, labels, ids, sequence_ids=sequence_ids)
+
+    def _check(self, logits: Tensor, labels: Tensor) -> None:
+        self._logits_checked = self._logits_checked or check_not_overwritten(logits, labels, self._metric.ignore_index)
 
     def report(self, where: str = "") -> Report:
         """Over all ranks, in one collective. It is kept until the next batch or ``reset``, so ranks must keep in step.

@@ -13,7 +13,7 @@ from domainloss.kernels import scored_losses
 from domainloss.kernels.operators import is_compiling
 from domainloss.metrics.base import SumMetric
 from domainloss.metrics.no_data import NO_DATA
-from domainloss.metrics.overwritten import OverwriteCheck
+from domainloss.metrics.overwritten import check_not_overwritten
 
 
 def logits_and_labels(output: Mapping[str, Any] | Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,13 +52,14 @@ class LanguageCrossEntropy(SumMetric, nlp.LanguageCrossEntropy):
         self._bad_labels = torch.zeros_like(self.total_items)  # not a state, so that checkpoints keep Composer's keys
         self._result: Tensor | float | None = None
         self._tokens_on_all_ranks = 0
-        self._check_logits = OverwriteCheck(ignore_index)
+        self._logits_checked = False
         self._backoff = Backoff()
 
     def update(self, output: Mapping[str, Any] | Tensor, target: Tensor) -> None:
         logits, labels = logits_and_labels(output, target)
         losses = scored_losses(logits, labels, ignore_index=self.ignore_index)
-        self._check_logits(logits, labels)
+        if not self._logits_checked:
+            self._logits_checked = check_not_overwritten(logits, labels, self.ignore_index)
         self._move_to(logits.device)
         # LLM-Shearing calls this once per domain, so each small operation and attribute write shows in its step time.
         if not (losses.is_cpu and labels.dtype == torch.int64):

@@ -162,10 +162,11 @@ class DynamicLoadingCallback(DomainCallback):
 
     def _take_up_loader(self, state: State) -> None:
         loader = state.train_dataloader
-        if not isinstance(loader, MixtureLoader):
+        if not (ours := isinstance(loader, MixtureLoader)):
             loader = DatasetProportions(loader, self.set_names, self.proportion)
         self._loader: Any = loader
-        self._controller.start(loader, int(state.timestamp.batch), self._mixer)
+        # Our loader may follow the original dataset, whose state it cannot read. That dataset restores its own.
+        self._controller.start(loader, int(state.timestamp.batch), self._mixer, restore=ours)
 
     def _settle_counts(self, state: State) -> None:
         """These counts are in every checkpoint, and right after a retry, so they replace the metrics' own."""
