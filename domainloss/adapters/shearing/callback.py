@@ -161,10 +161,10 @@ class DynamicLoadingCallback(DomainCallback):
         return (Bandit if self.update_type == "bandit" else ExcessLoss)(self._named(self.target_loss, "`target_loss`"))
 
     def _take_up_loader(self, state: State) -> None:
-        loader = state.train_dataloader
+        loader: Any = state.train_dataloader
         if not (ours := isinstance(loader, MixtureLoader)):
             loader = DatasetProportions(loader, self.set_names, self.proportion)
-        self._loader: Any = loader
+        self._loader = loader
         # Our loader may follow the original dataset, whose state it cannot read. That dataset restores its own.
         self._controller.start(loader, int(state.timestamp.batch), self._mixer, restore=ours)
 
