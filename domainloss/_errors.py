@@ -1,8 +1,10 @@
-"""The error for input that the user can put right."""
+"""The error for a file, folder or model that the user can fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from domainloss._checks import listed
 
 
 class InputError(ValueError):
@@ -13,8 +15,8 @@ class InputError(ValueError):
 
 
 @contextmanager
-def blaming(path: Path | str, *kinds: type[Exception], line: int | None = None) -> Iterator[None]:
-    """Report a ``ValueError``, or one of ``kinds``, as a fault of this input."""
+def input_errors(path: Path | str, *kinds: type[Exception], line: int | None = None) -> Iterator[None]:
+    """Raise a ``ValueError``, or one of ``kinds``, again as an ``InputError`` that names this input."""
     caught: tuple[type[Exception], ...] = (ValueError, *kinds)
     try:
         yield
@@ -22,3 +24,10 @@ def blaming(path: Path | str, *kinds: type[Exception], line: int | None = None) 
         raise
     except caught as error:
         raise InputError(path, " ".join(str(error).split()), line=line) from error
+
+
+def select_domains(source: Path, names: Sequence[str], only: Sequence[str] | None) -> list[str]:
+    """``only``, checked against the ``names`` that the source has; or else all of those."""
+    if absent := [name for name in only or () if name not in names]:
+        raise InputError(source, f"has no domain {absent[0]!r}, only {listed(names)}")
+    return list(only or names)

@@ -1,28 +1,21 @@
-"""Stream the lines of a text file, however it was saved."""
+"""Stream the lines of a text file, compressed or not, in UTF-8, -16 or -32."""
 
-import gzip
 import io
 import json
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+
+from xopen import xopen
 
 from domainloss._errors import InputError
 
 MAX_LINE_CHARACTERS = 32_000_000  # ten times War and Peace
-
 _LOG_PIECE_CHARACTERS = 1 << 20
-_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield each line's number and text, with no line ending or byte-order mark.
-
-    Gzip and the encoding (UTF-8, -16 or -32) are told from the content, since downloads often change one but not the
-    file's name.
-    """
+    """Yield each line's number and text, with no line ending or byte-order mark."""
     number = 1
     with _opened(path, strict=True) as text:
         try:
@@ -38,8 +31,16 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 number += 1
         except UnicodeError as error:
             raise InputError(path, "not valid UTF-8 or UTF-16; save the file as UTF-8", line=number) from error
-        except _GZIP_ERRORS as error:
-            raise InputError(path, f"the gzip data is damaged or cut short ({error})", line=number) from error
+
+
+def read_whole(path: Path, remedy: str) -> list[str]:
+    """All lines of a file that is needed in one piece. ``remedy`` ends the error for one that is too long."""
+    lines, size = [], -1
+    for number, line in read_lines(path):
+        if (size := size + len(line) + 1) > MAX_LINE_CHARACTERS:
+            raise InputError(path, f"passes the limit of {MAX_LINE_CHARACTERS:,} characters; {remedy}", line=number)
+        lines.append(line)
+    return lines
 
 
 def read_log_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -54,15 +55,16 @@ def read_log_lines(path: Path) -> Iterator[tuple[int, str]]:
 @contextmanager
 def _opened(path: Path, *, strict: bool) -> Iterator[io.TextIOWrapper]:
     try:
-        with ExitStack() as stack:
-            raw: io.BufferedReader | gzip.GzipFile = stack.enter_context(path.open("rb"))
-            if raw.peek(2).startswith(_GZIP_MAGIC):
-                raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            encoding = json.detect_encoding(raw.peek(4)[:4])
+        # xopen would trust a file's extension, which a download often keeps after unpacking. A descriptor has none.
+        with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as unnamed:
+            data = io.BufferedReader(xopen(unnamed, "rb", threads=0))
+            encoding = json.detect_encoding(data.peek(4)[:4])
             # Decoding runs a block ahead of the lines. Escaping bad bytes leaves the error to the line that holds them.
             errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-            yield stack.enter_context(io.TextIOWrapper(raw, encoding=encoding, errors=errors if strict else "replace"))
-    except _GZIP_ERRORS as error:
-        raise InputError(path, f"the gzip data is damaged or cut short ({error})") from error
-    except OSError as error:
-        raise InputError(path, f"cannot be read ({error.strerror})") from error
+            with io.TextIOWrapper(data, encoding=encoding, errors=errors if strict else "replace") as text:
+                yield text
+    except InputError:
+        raise
+    except Exception as error:  # each decompressor has exception classes of its own
+        cause = getattr(error, "strerror", None) or f"its compressed data is damaged or cut short: {error}"
+        raise InputError(path, f"cannot be read ({cause})") from error

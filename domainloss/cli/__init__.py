@@ -8,12 +8,12 @@ from domainloss._errors import InputError
 from domainloss._extras import MissingExtraError, require
 from domainloss._warnings import DomainLossWarning
 
-_CLI = {"cli": "typer rich matplotlib"}
+_CLI = {"cli": "typer rich matplotlib xopen"}
 EXTRAS = {"demo": {"composer": "composer"}, "eval": {"transformers": "transformers"}}
 
 
 def main() -> None:
-    """Run the command line. What the user can put right ends in one line and status 2, with no traceback."""
+    """Run the command line. An error that the user can fix prints one line, with exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a domain's name may not fit the terminal's encoding
     try:
@@ -32,7 +32,7 @@ def _require_cli(command: str) -> None:
     try:
         require("the command line", **_CLI)
     except MissingExtraError:
-        require("this command", **_CLI, **EXTRAS.get(command, {}))  # all that is missing, for one install
+        require("this command", **_CLI, **EXTRAS.get(command, {}))  # name every missing extra, so one install will do
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from domainloss._errors import InputError
 from domainloss._extras import require
 from domainloss.cli import EXTRAS
 
@@ -14,11 +13,7 @@ from domainloss.cli import EXTRAS
 def demo(
     data: Annotated[
         Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="One folder per domain, of JSON Lines or text files. Without it, text from this Python install.",
-            show_default=False,
-        ),
+        typer.Option(metavar="DIR", help="One folder per domain, of JSON Lines or text. By default, installed text."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The picture to write.")] = Path(
         "domainloss-demo.png"
@@ -42,33 +37,15 @@ def demo(
     drawing.check_output(output)
     console = DemoConsole()
     with console.status("Loading the text, torch and Composer"):
-        texts, skipped = _read(data)
+        from domainloss.demo.text import read_texts
+
+        texts, skipped = read_texts(data)
         from domainloss.demo.experiment import Experiment
 
         experiment = Experiment(texts, steps=steps, evals=evals, seed=seed)
-        backend = experiment.backend()
-    console.introduce(backend, experiment.device, {name: len(text) for name, text in texts.items()}, skipped)
+    console.introduce(experiment.backend, experiment.device, {name: len(text) for name, text in texts.items()}, skipped)
     outcome = experiment.run(console)
     console.summarise(outcome)
     title = f'Eval losses and the mixture. "{experiment.rare}" starts at 2%, and one eval lacks it.'
     drawing.save_picture(outcome.series, output, title=title)
     console.say(f"Picture: {output}")
-
-
-def _read(data: Path | None) -> tuple[dict[str, bytes], list[Path]]:
-    """Return the text of each domain, and the files passed over."""
-    from domainloss.evaluation.folders import find_domains
-    from domainloss.logs.drawing import MAX_DRAWN
-
-    folders = {} if data is None else find_domains(data)
-    if data is not None and not 2 <= len(folders) <= MAX_DRAWN:
-        raise InputError(data, f"the demo mixes 2 to {MAX_DRAWN} domains, one to a folder, and found {len(folders)}")
-    from domainloss.demo.text import MIN_DOMAIN_BYTES, first_bytes, installed_text
-
-    if data is None:
-        return {name: first_bytes(documents) for name, documents in installed_text().items()}, []
-    texts = {name: first_bytes(folder.documents()) for name, folder in folders.items()}
-    for name, text in texts.items():
-        if len(text) < MIN_DOMAIN_BYTES:
-            raise InputError(folders[name].path, f"has {len(text)} bytes of text; the demo needs {MIN_DOMAIN_BYTES}")
-    return texts, [file for folder in folders.values() for file in folder.skipped]

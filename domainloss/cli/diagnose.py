@@ -27,10 +27,10 @@ def diagnose(
     """
     from domainloss.health.losses import Run
     from domainloss.logs import find_log
-    from domainloss.logs.diagnosis import diagnose_log
+    from domainloss.logs.diagnosis import diagnose_log, vocab_size_beside
 
     file = find_log(log)
-    run = Run(True, interval, accumulation, vocab_size or _vocab_size_beside(file), pretrained)
+    run = Run(True, interval, accumulation, vocab_size or vocab_size_beside(file), pretrained)
     findings, losses = diagnose_log(file, run)
     if as_json:
         print(json.dumps([finding.to_dict() for finding in findings], indent=2, allow_nan=False))
@@ -41,11 +41,3 @@ def diagnose(
         if not findings:
             print("Losses cannot show every fault, such as labels shifted twice. HealthCallback sees the batches too.")
     raise typer.Exit(1 if findings else 0)
-
-
-def _vocab_size_beside(log: Path) -> int | None:
-    try:
-        size = json.loads(log.with_name("config.json").read_bytes())["vocab_size"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return size if isinstance(size, int) and size > 1 else None

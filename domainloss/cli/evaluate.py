@@ -5,22 +5,18 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+from rich.console import Console
+from rich.progress import Progress
 
 from domainloss._extras import require
 from domainloss.cli import EXTRAS
 from domainloss.cli.options import names_in
 
-
-class Dtype(str, Enum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
+_Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 def evaluate(
@@ -39,7 +35,7 @@ def evaluate(
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Full windows per batch. By default, about 2,048 tokens.")
     ] = None,
-    dtype: Annotated[Dtype, typer.Option(help="auto is the checkpoint's on a GPU, and float32 on a CPU.")] = Dtype.auto,
+    dtype: Annotated[_Dtype, typer.Option(help="auto is the checkpoint's on a GPU, and float32 on a CPU.")] = "auto",
     token_dtype: Annotated[str, typer.Option(metavar="TYPE", help="How MDS tokens were written.")] = "uint16",
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
@@ -52,22 +48,35 @@ def evaluate(
     only = names_in(domains, "--domains")
     require("domainloss eval", **EXTRAS["eval"])
     from domainloss.evaluation.corpus import open_corpus
+    from domainloss.evaluation.folders import describe_skipped
 
     # The data comes first: a broken line should not wait for a model to load.
     with _stdout_to_stderr(), open_corpus(data, only, domain_key, token_dtype) as corpus:
+        from domainloss._ranks import world
         from domainloss.evaluation.model import load_model
-        from domainloss.evaluation.scoring import joined_ranks, score
+        from domainloss.evaluation.scoring import process_group, score
 
-        with joined_ranks() as place:
-            loaded = load_model(model, place.device, dtype.value, seq_len, corpus.tokenized, trust_remote_code)
-            report = score(loaded, corpus, batch_size, place)
-    if place.rank == 0:
+        here = world()
+        with process_group() as device:
+            loaded = load_model(model, device, dtype, seq_len, corpus.tokenized, trust_remote_code)
+            if here.rank == 0:
+                ranks = f", {here.size} ranks" if here.size > 1 else ""
+                setting = f"{str(loaded.network.dtype).removeprefix('torch.')} on {device.type}{ranks}"
+                parameters = loaded.network.num_parameters()
+                print(f"{model}: {parameters:,} parameters, {setting}, windows of {loaded.seq_len:,}")
+                if corpus.skipped:
+                    print(describe_skipped(corpus.skipped))
+            with Progress(console=Console(stderr=True), disable=here.rank > 0, redirect_stdout=False) as progress:
+                task = progress.add_task("Scoring", total=corpus.size / here.size)
+                report = score(loaded, corpus, batch_size, lambda size: progress.advance(task, size))
+                progress.update(task, completed=corpus.size)
+    if here.rank == 0:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False) if as_json else report)
 
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Down to the file descriptor, since gloo prints from C++."""
+    """Keep standard output for the report. The file descriptor is redirected too, since gloo prints from C++."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -25,35 +24,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The last eval, each domain's course, and how many training batches had none of it."""
+    """The last eval, each domain's series, and how many training batches had none of it."""
 
     report: Report
     series: dict[str, DomainSeries]
-    batches_without: dict[str, int]
+    batches_without: Mapping[str, int]
 
 
-class DemoConsole:
+class DemoConsole(Console):
     def __init__(self) -> None:
         # Names are the user's text: `[red]` and `:smile:` must come out as written.
-        self._console = Console(markup=False, emoji=False, highlight=False)
+        super().__init__(markup=False, emoji=False, highlight=False)
         self._progress = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
             TimeRemainingColumn(),
             TextColumn("{task.description}", markup=False),
-            console=self._console,
+            console=self,
             transient=True,
-            disable=not self._console.is_terminal,
+            disable=not self.is_terminal,
         )
 
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self.print(text, soft_wrap=True)
 
     def heading(self, text: str) -> None:
-        self._console.print(f"\n{text}", style="bold")
-
-    def status(self, text: str) -> Status:
-        return self._console.status(text)
+        self.print(f"\n{text}", style="bold")
 
     def introduce(self, backend: str, device: str, sizes: Mapping[str, int], skipped: Sequence[Path]) -> None:
         self.say(f"Backend: {backend}, on {device}")
@@ -66,7 +62,7 @@ class DemoConsole:
         """Print warnings as sentences, without the file and line of code that raised them."""
 
         def show(message: Warning | str, *_: object, **__: object) -> None:
-            self._console.print(f"\nWarning: {message}", style="yellow")
+            self.print(f"\nWarning: {message}", style="yellow")
 
         with warnings.catch_warnings():
             warnings.showwarning = show
@@ -81,10 +77,9 @@ class DemoConsole:
             yield
         self._progress.remove_task(task)
 
-    def advance(self, batch: Report) -> None:
-        absent = [name for name in batch.domains if batch[name].status == "no_data"]
+    def advance(self, loss: float | None, absent: Sequence[str]) -> None:
         note = f"  no data: {absent[0] if len(absent) == 1 else f'{len(absent)} domains'}" if absent else ""
-        description = f"batch loss {_loss(batch.overall.loss).plain}{note}"
+        description = f"batch loss {_loss(loss).plain}{note}"
         self._progress.update(self._progress.task_ids[-1], advance=1, description=description)
 
     def show_decision(
@@ -102,20 +97,12 @@ class DemoConsole:
                 _change(before[name], decision.proportions[name]),
                 Text("; ".join(f"{what}: {why[name]}" for what, why in reasons if name in why), style="yellow"),
             )
-        self._console.print("", table)
+        self.print("", table)
 
     def summarise(self, outcome: Outcome) -> None:
         self.heading("Result")
-        table = _table(
-            "domain",
-            "eval\nloss",
-            "std.\nerror",
-            "tokens",
-            "target",
-            "proportion",
-            "batches with\nno data",
-            box=box.SIMPLE_HEAD,
-        )
+        headings = ("eval\nloss", "std.\nerror", "tokens", "target", "proportion", "batches with\nno data")
+        table = _table("domain", *headings, box=box.SIMPLE_HEAD)
         for name, series in outcome.series.items():
             result = outcome.report[name]
             first, *_, last = series.proportion.values()
@@ -128,19 +115,13 @@ class DemoConsole:
                 _change(first, last),
                 f"{outcome.batches_without[name]:,}",
             )
-        self._console.print(table)
+        self.print(table)
 
 
 def _table(names: str, *numbers: str, box: box.Box | None) -> Table:
-    columns = [Column(heading, justify="right", no_wrap=True) for heading in numbers]
-    return Table(
-        Column(names, overflow="fold", min_width=9),
-        *columns,
-        box=box,
-        pad_edge=False,
-        show_edge=False,
-        collapse_padding=box is not None,
-    )
+    columns = [Column(names, overflow="fold", min_width=9)]
+    columns += [Column(heading, justify="right", no_wrap=True) for heading in numbers]
+    return Table(*columns, box=box, pad_edge=False, show_edge=False, collapse_padding=box is not None)
 
 
 def _loss(loss: float | None) -> Text:

@@ -1,5 +1,6 @@
 """The demo's two Composer runs: one that measures the targets, and one that mixes towards them."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import torch
@@ -30,14 +31,12 @@ class Experiment:
         self.interval = steps // evals
         self.gap_step = max(evals // 2, 1) * self.interval
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.backend = resolve_backend("auto", torch.device(self.device))
         self.rare = min(texts, key=lambda name: len(texts[name]))
         sequences = max(_EVAL_SEQUENCES // len(texts), 16)
         splits = {name: split(text, eval_sequences=sequences) for name, text in texts.items()}
         self.train_sets = {name: one.train for name, one in splits.items()}
         self.eval_sets = {name: one.eval for name, one in splits.items()}
-
-    def backend(self) -> str:
-        return resolve_backend("auto", torch.device(self.device))
 
     def run(self, console: DemoConsole) -> Outcome:
         with console.showing_warnings():
@@ -58,14 +57,14 @@ class Experiment:
         start[self.rare] = _RARE_PROPORTION
         monitor = DomainLossMonitor(list(start))
         mixing = DynamicMixing(ExcessLoss(targets, step_size=_STEP_SIZE), guard=_GUARD)
-        recorder = _Recorder(monitor, mixing, console, start, targets)
+        recorder = _Recorder(monitor, console, mixing, start, targets)
         gap = _EvalGap(self.gap_step, self._eval_data(), self._eval_data(without=self.rare))
         console.heading(
             f"2. Mixed run: {self.rare} starts at {_RARE_PROPORTION:.0%}, and step {self.gap_step}'s eval lacks it."
         )
         console.say(f"The domains furthest above their targets gain, up to {_GUARD.max_ratio} times at each eval.")
         with console.progress(self.steps):
-            self._fit(start, self.interval, [gap, monitor, mixing, recorder, _Progress(monitor, console)])
+            self._fit(start, self.interval, [gap, monitor, mixing, recorder])
         return Outcome(monitor.reports["eval"], recorder.series(), recorder.batches_without)
 
     def _eval_data(self, *, without: str | None = None) -> DataSpec:
@@ -106,34 +105,34 @@ class _EvalGap(Callback):
 
 
 class _Progress(Callback):
+    """Advances the progress bar, and counts the batches that lack each domain."""
+
     def __init__(self, monitor: DomainLossMonitor, console: DemoConsole) -> None:
         self.monitor, self.console = monitor, console
+        self.batches_without: Counter[str] = Counter()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self.console.advance(self.monitor.reports["train"])
+        report = self.monitor.reports["train"]
+        absent = [name for name in report.domains if report[name].status == "no_data"]
+        self.batches_without.update(absent)
+        self.console.advance(report.overall.loss, absent)
 
 
-class _Recorder(Callback):
-    """Shows each eval and decision, and keeps them for the table and the picture."""
+class _Recorder(_Progress):
+    """Also shows each eval and decision, and keeps them for the table and the picture."""
 
     def __init__(
         self,
         monitor: DomainLossMonitor,
-        mixing: DynamicMixing,
         console: DemoConsole,
+        mixing: DynamicMixing,
         start: dict[str, float],
         targets: dict[str, float],
     ) -> None:
-        self.monitor, self.mixing, self.console = monitor, mixing, console
-        self.start, self.targets = start, targets
+        super().__init__(monitor, console)
+        self.mixing, self.start, self.targets = mixing, start, targets
         self.reports: dict[int, Report] = {}
         self.decisions: dict[int, Decision] = {}
-        self.batches_without = dict.fromkeys(start, 0)
-
-    def batch_end(self, state: State, logger: Logger) -> None:
-        report = self.monitor.reports["train"]
-        for name in report.domains:
-            self.batches_without[name] += report[name].status == "no_data"
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step = state.timestamp.batch.value
@@ -149,7 +148,7 @@ class _Recorder(Callback):
             name: DomainSeries(
                 loss={step: report[name].loss for step, report in self.reports.items()},
                 proportion={0: first} | {step: made.proportions[name] for step, made in self.decisions.items()},
-                target=self.targets[name],
+                targets={0: self.targets[name]},
                 held=[step for step, made in self.decisions.items() if name in made.held],
                 limited=[step for step, made in self.decisions.items() if name in made.limited],
             )

@@ -5,9 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from torch.utils.data import Dataset
+
+from domainloss._errors import InputError
+from domainloss.evaluation.folders import find_domains
+from domainloss.logs.drawing import MAX_DRAWN
 
 SEQUENCE_BYTES = 64
 MAX_DOMAIN_BYTES = 1_000_000
@@ -45,7 +50,7 @@ def first_bytes(documents: Iterable[str]) -> bytes:
 
 
 def byte_rows(text: bytes) -> torch.Tensor:
-    """They overlap by one byte, so that each but the first is a label once."""
+    """Rows that overlap by one byte, so that every byte but the first is a label once."""
     return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SEQUENCE_BYTES + 1, SEQUENCE_BYTES)
 
 
@@ -58,10 +63,22 @@ def split(text: bytes, *, eval_sequences: int) -> Split:
     return Split(train=ByteSequences(rows[~held_out]), eval=ByteSequences(rows[held_out]))
 
 
-def installed_text() -> dict[str, Iterable[str]]:
-    """Four kinds of documents that come with Python, torch and the other installed packages."""
-    from pydoc_data.topics import topics
+def read_texts(data: Path | None) -> tuple[dict[str, bytes], list[Path]]:
+    """The text of each folder in ``data``, and the files skipped. Without ``data``, text from this Python install."""
+    if data is None:
+        return {name: first_bytes(documents) for name, documents in _installed_text().items()}, []
+    folders = find_domains(data)
+    if not 2 <= len(folders) <= MAX_DRAWN:
+        raise InputError(data, f"the demo mixes 2 to {MAX_DRAWN} domains, one to a folder, and found {len(folders)}")
+    texts = {name: first_bytes(folder.documents()) for name, folder in folders.items()}
+    for name, text in texts.items():
+        if len(text) < MIN_DOMAIN_BYTES:
+            raise InputError(folders[name].path, f"has {len(text)} bytes of text; the demo needs {MIN_DOMAIN_BYTES}")
+    return texts, [file for folder in folders.values() for file in folder.skipped]
 
+
+def _installed_text() -> dict[str, Iterable[str]]:
+    """Four kinds of documents that come with Python, torch and the other installed packages."""
     return {
         "python": _read(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")),
         "c++": _read((Path(torch.__file__).parent / "include" / "c10").rglob("*.h")),

@@ -6,23 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from domainloss._checks import listed
-from domainloss._errors import InputError
-from domainloss._files import MAX_LINE_CHARACTERS, read_lines
+from domainloss._errors import InputError, select_domains
+from domainloss._files import read_whole
 from domainloss.evaluation.json_lines import json_texts
 
 _TEXT = (".txt", ".text", ".md", ".rst")
-# A domain uses the first kind that it has, so that notes.txt or index.json beside the data is not taken for data.
-_KINDS = ((".jsonl", ".ndjson"), (".json",), _TEXT)
+# A domain uses the first format that it has, so that notes.txt or index.json beside the data is not read as data.
+_FORMATS = ((".jsonl", ".ndjson"), (".json",), _TEXT)
 _OTHER_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 _TABLES = (".parquet", ".arrow")
-_LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_IGNORED_NAMES = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 _LAYOUT = "one folder per domain, each with JSON Lines (.jsonl, .jsonl.gz) or text files (.txt)"
 
 
 @dataclass(frozen=True)
 class DomainFolder:
-    """A domain's data files in reading order, and the files passed over, which a command should mention."""
+    """A domain's data files in reading order, and the files that are skipped, which a command should mention."""
 
     path: Path
     files: tuple[Path, ...]
@@ -32,7 +31,7 @@ class DomainFolder:
         """Yield each non-empty document: the ``text`` of a JSON line, or a whole text file."""
         found = False
         for file in self.files:
-            for document in filter(None, _text_file(file) if _suffix(file) in _TEXT else json_texts(file)):
+            for document in filter(None, [_text_file(file)] if _suffix(file) in _TEXT else json_texts(file)):
                 found = True
                 yield document
         if not found:
@@ -49,21 +48,15 @@ def domain_names(root: Path, only: Sequence[str] | None = None) -> list[str]:
     names = [entry.name for entry in _entries(root) if entry.is_dir()]
     if not names:
         raise InputError(root, f"has no folders; expected {_LAYOUT}")
-    # macOS stores an accent apart from its letter, and a keyboard does not.
+    # macOS stores file names in Unicode form NFD, while typed names are in NFC.
     stored = {unicodedata.normalize("NFC", name): name for name in names}
     wanted = [name if name in names else stored.get(unicodedata.normalize("NFC", name), name) for name in only or ()]
-    return chosen(root, names, wanted)
+    return select_domains(root, names, wanted)
 
 
 def loose_files(root: Path) -> list[Path]:
     """Files beside the folders, which belong to no domain."""
     return [entry for entry in _entries(root) if not entry.is_dir()]
-
-
-def chosen(source: Path, names: Sequence[str], only: Sequence[str] | None) -> list[str]:
-    if absent := [name for name in only or () if name not in names]:
-        raise InputError(source, f"has no domain {absent[0]!r}, only {listed(names)}")
-    return list(only or names)
 
 
 def describe_skipped(files: Sequence[Path]) -> str:
@@ -74,10 +67,10 @@ def describe_skipped(files: Sequence[Path]) -> str:
 def _domain_folder(folder: Path) -> DomainFolder:
     found = list(_walk(folder, set()))
     for file in found:
-        if file.suffix.lower() in _OTHER_COMPRESSION and any(_suffix(Path(file.stem)) in kind for kind in _KINDS):
+        if file.suffix.lower() in _OTHER_COMPRESSION and any(_suffix(Path(file.stem)) in kind for kind in _FORMATS):
             raise InputError(file, f"{file.suffix} files cannot be read; unpack it, or compress it with gzip")
     candidates = [file for file in found if file.name.lower().partition(".")[0] != "readme"]
-    for kind in _KINDS:
+    for kind in _FORMATS:
         if files := {file for file in candidates if _suffix(file) in kind}:
             break
     else:
@@ -85,7 +78,7 @@ def _domain_folder(folder: Path) -> DomainFolder:
         raise InputError(folder, f"has no data files{other}; expected {_LAYOUT}")
     if kind is _TEXT and (tables := [file for file in found if file.suffix.lower() in _TABLES]):
         raise InputError(tables[0], f"cannot be read, and the text beside it may be only notes; expected {_LAYOUT}")
-    # A link such as latest.jsonl beside its file adds nothing.
+    # Read a file once, even if a link such as latest.jsonl also leads to it.
     files = set({os.path.realpath(file): file for file in sorted(files, reverse=True)}.values())
     for file in sorted(files):
         if file.suffix.lower() == ".gz" and file.with_suffix("") in files:
@@ -106,7 +99,7 @@ def _entries(folder: Path) -> list[Path]:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(folder, f"cannot be listed ({error.strerror}); expected {_LAYOUT}") from error
-    entries = [e for e in entries if not e.name.startswith((".", "~$")) and e.name.lower() not in _LITTER]
+    entries = [e for e in entries if not e.name.startswith((".", "~$")) and e.name.lower() not in _IGNORED_NAMES]
     for entry in entries:
         # It may have been a whole domain, on a disk that is not mounted.
         if not os.path.exists(entry):
@@ -118,17 +111,8 @@ def _suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def _text_file(file: Path) -> Iterator[str]:
-    lines: list[str] = []
-    size = 0
-    for number, line in read_lines(file):
-        size += len(line) + 1
-        if size > MAX_LINE_CHARACTERS + 1:
-            cause = f"a text file is one document, and this passes the limit of {MAX_LINE_CHARACTERS:,} characters"
-            raise InputError(file, f"{cause}; split it, or use JSON Lines", line=number)
-        if lines or line.strip():
-            lines.append(line)
-    # Editors differ on the blank lines and the newline that they leave at the end.
-    while lines and not lines[-1].strip():
-        lines.pop()
-    yield "\n".join(lines)
+def _text_file(file: Path) -> str:
+    lines = read_whole(file, "a text file is one document, so split it, or use JSON Lines")
+    # Editors differ on the blank lines and the newline that they leave at either end.
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""

@@ -1,4 +1,4 @@
-"""Documents from JSON Lines, and whole JSON files."""
+"""Documents from JSON Lines."""
 
 import json
 import unicodedata
@@ -6,43 +6,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from domainloss._errors import InputError, blaming
-from domainloss._files import MAX_LINE_CHARACTERS, read_lines
+from domainloss._errors import InputError, input_errors
+from domainloss._files import read_lines
 
 _EXPECTED = 'expected one {"text": "..."} on each line'
 _MAX_NAME = 1000
 
-# An object as a tuple of pairs, which keeps a repeated field in view.
+# A JSON object as (name, value) pairs. A dict would hide a field that comes twice.
 _Pairs = tuple[tuple[str, Any], ...]
-
-
-def read_json(path: Path) -> Any:
-    lines: list[str] = []
-    size = 0
-    for number, line in read_lines(path):
-        if (size := size + len(line) + 1) > MAX_LINE_CHARACTERS:
-            raise InputError(path, f"is longer than the limit of {MAX_LINE_CHARACTERS:,} characters", line=number)
-        lines.append(line)
-    if not any(map(str.strip, lines)):
-        raise InputError(path, "is empty; the command that wrote it may have failed")
-    with blaming(path, RecursionError):
-        try:
-            return json.loads("\n".join(lines), object_pairs_hook=_without_repeats)
-        except json.JSONDecodeError as error:
-            raise InputError(path, f"{_not_json(error)}; write it with --json", line=error.lineno) from error
 
 
 def json_texts(path: Path) -> Iterator[str]:
     for number, record in _records(path):
-        with blaming(path, line=number):
-            text = _string(_field(record, "text", _EXPECTED), "text")
-        yield text
+        with input_errors(path, line=number):
+            yield _string(_field(record, "text", _EXPECTED), "text")
 
 
 def labelled_texts(path: Path, domain_key: str) -> Iterator[tuple[str, str]]:
     """Each line's domain and text. Dots in the key lead into nested objects."""
     for number, record in _records(path):
-        with blaming(path, line=number):
+        with input_errors(path, line=number):
             text = _string(_field(record, "text", _EXPECTED), "text")
             value = _field(record, domain_key, "name the domain's field with --domain-key")
             name = str(value) if type(value) is int else _string(value, domain_key)
@@ -52,19 +35,22 @@ def labelled_texts(path: Path, domain_key: str) -> Iterator[tuple[str, str]]:
         yield unicodedata.normalize("NFC", name.strip()), text
 
 
+def describe_json_error(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
 def _records(path: Path) -> Iterator[tuple[int, _Pairs]]:
     for number, line in read_lines(path):
         if not line.strip():
             continue
-        with blaming(path, line=number):
-            try:
-                record = json.loads(line, object_pairs_hook=tuple, strict=False)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{_not_json(error)}; {_EXPECTED}") from error
-            except RecursionError as error:
-                raise ValueError(f"nested too deeply; {_EXPECTED}") from error
-            if not isinstance(record, tuple):
-                raise ValueError(f"not a JSON object; {_EXPECTED}")
+        try:
+            record = json.loads(line, object_pairs_hook=tuple, strict=False)
+        except (ValueError, RecursionError) as error:
+            raise InputError(path, f"{describe_json_error(error)}; {_EXPECTED}", line=number) from error
+        if not isinstance(record, tuple):
+            raise InputError(path, f"not a JSON object; {_EXPECTED}", line=number)
         yield number, record
 
 
@@ -92,16 +78,3 @@ def _string(value: Any, key: str) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f'"{key}" has half of a surrogate pair, {value[error.start]!a}, which is not text') from error
     return value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(f"has the key {name!r} twice in one object")
-        found[name] = value
-    return found
-
-
-def _not_json(error: json.JSONDecodeError) -> str:
-    return f"not JSON at column {error.colno} ({error.msg.removesuffix(' at')})"

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from domainloss._checks import listed
-from domainloss._errors import InputError, blaming
+from domainloss._errors import InputError, input_errors
 
 _DEFAULT_SEQ_LEN = 4096
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -52,22 +52,22 @@ def load_model(name: str, device: torch.device, dtype: str, seq_len: int | None,
     older = tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 56)
     options: dict[str, Any] = {"torch_dtype" if older else "dtype": precision, "output_loading_info": True}
     # Each file format has an exception class of its own for a file that is cut short.
-    with blaming(name, Exception):
+    with input_errors(name, Exception):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
-        _window(name, config, seq_len)  # refused before the weights are read
+        _seq_len(name, config, seq_len)  # refused before the weights are read
         tokenizer = None if tokenized else _tokenizer(name, trust)
         loaded: Any = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=trust, **options)
         network, loading = loaded
         network.to(device).eval()
     if missing := sorted(set(loading["missing_keys"]) & dict(network.named_parameters()).keys()):
         raise InputError(name, f"lacks the weights {listed(missing, 4)}, which would be random")
-    model = Model(name, network, tokenizer, _window(name, config, seq_len, _unused_positions(network)))
-    if _sees_ahead(model):
+    model = Model(name, network, tokenizer, _seq_len(name, config, seq_len, _unused_positions(network)))
+    if _attends_to_later_tokens(model):
         raise InputError(name, "is not a causal model: a position's logits depend on later tokens")
     return model
 
 
-def _window(name: str, config: Any, wanted: int | None, unused: int = 0) -> int:
+def _seq_len(name: str, config: Any, wanted: int | None, unused: int = 0) -> int:
     config = getattr(config, "text_config", None) or config
     sizes = (getattr(config, field, None) or 0 for field in _CONTEXT_FIELDS)
     context = next((size - unused for size in sizes if size > 0), None)
@@ -77,7 +77,7 @@ def _window(name: str, config: Any, wanted: int | None, unused: int = 0) -> int:
 
 
 def _unused_positions(network: Any) -> int:
-    """RoBERTa and its kin count positions from after the padding's."""
+    """Models such as RoBERTa start their position ids after the padding id."""
     tables = (module for name, module in network.named_modules() if name.endswith("position_embeddings"))
     return max((pad + 1 for table in tables if (pad := getattr(table, "padding_idx", None)) is not None), default=0)
 
@@ -96,7 +96,7 @@ def _tokenizer(name: str, trust: bool) -> Any:
 
 
 @torch.inference_mode()
-def _sees_ahead(model: Model) -> bool:
+def _attends_to_later_tokens(model: Model) -> bool:
     """BERT loads as a causal model too, and would read off the token that it is to predict."""
     if model.seq_len < 2:
         return False

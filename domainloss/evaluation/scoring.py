@@ -2,24 +2,20 @@
 
 import itertools
 import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from domainloss._errors import InputError, blaming
+from domainloss._errors import InputError, input_errors
 from domainloss._ranks import world
 from domainloss._warnings import Backoff
 from domainloss.evaluation.corpus import Corpus, Document
-from domainloss.evaluation.folders import describe_skipped
 from domainloss.evaluation.model import Model
 from domainloss.kernels import token_losses
 from domainloss.metrics import DomainCrossEntropy, Report
@@ -30,15 +26,8 @@ _BATCHES_SORTED_TOGETHER = 32
 
 
 @dataclass(frozen=True)
-class Place:
-    rank: int
-    ranks: int
-    device: torch.device
-
-
-@dataclass(frozen=True)
 class _Span:
-    """Position t of ``losses`` is for predicting ``tokens[t + 1]``. A window's tensors are views of its document's."""
+    """A document, or a window whose tensors are views of it. ``losses[t]`` is for predicting ``tokens[t + 1]``."""
 
     document: Document
     tokens: Tensor
@@ -53,49 +42,38 @@ class _Span:
 
 
 @contextmanager
-def joined_ranks() -> Iterator[Place]:
-    here, device = world(), torch.device("cpu")
+def process_group() -> Iterator[torch.device]:
+    """Join the other ranks if torchrun started any, and yield this rank's device."""
+    ranks, device = world().size, torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    if here.size > 1:
-        # Gloo, since all that ranks exchange is one small sum. One with a long document may come to it hours late.
-        with blaming("RANK and WORLD_SIZE are set, as by torchrun"):
+    if ranks > 1:
+        # Gloo will do for one small all-reduce. A rank with a long document may reach it hours late.
+        with input_errors("RANK and WORLD_SIZE are set, as by torchrun"):
             dist.init_process_group("gloo", timeout=timedelta(days=1))
-    yield Place(here.rank, here.size, device)
-    if here.size > 1:
+    yield device
+    if ranks > 1:
         dist.destroy_process_group()
 
 
 @torch.inference_mode()
-def score(model: Model, corpus: Corpus, batch_size: int | None, place: Place) -> Report:
-    with blaming(corpus.path):
+def score(model: Model, corpus: Corpus, batch_size: int | None, advance: Callable[[float], None]) -> Report:
+    """The report of all ranks. After each batch, ``advance`` gets the part of ``corpus.size`` that it covered."""
+    here = world()
+    with input_errors(corpus.path):
         metric = DomainCrossEntropy(corpus.domains)
-    if place.rank == 0:
-        _introduce(model, corpus, place)
     budget = batch_size * model.seq_len if batch_size else max(_BATCH_TOKENS, model.seq_len)
-    mine = itertools.islice(corpus.documents(), place.rank, None, place.ranks)
-    with Progress(console=Console(stderr=True), disable=place.rank > 0, redirect_stdout=False) as progress:
-        task = progress.add_task("Scoring", total=corpus.size / place.ranks)
-        for group in _groups(model, mine, budget * _BATCHES_SORTED_TOGETHER):
-            for batch in _batches([each for span in group for each in span.windows(model.seq_len)], budget):
-                _fill_losses(model, batch)
-                progress.advance(task, sum(window.progress for window in batch))
-            for span in group:
-                _add(metric, span, with_bytes=not corpus.tokenized)
-        report = metric.report()
-        progress.update(task, completed=corpus.size)
-    if place.rank == 0:
+    documents = itertools.islice(corpus.documents(), here.rank, None, here.size)
+    for group in _groups(model, documents, budget * _BATCHES_SORTED_TOGETHER):
+        for batch in _batches([window for span in group for window in span.windows(model.seq_len)], budget):
+            _fill_losses(model, batch)
+            advance(sum(window.progress for window in batch))
+        for span in group:
+            _add(metric, span, with_bytes=not corpus.tokenized)
+    report = metric.report()
+    if here.rank == 0:
         warn_non_finite(report, Backoff())
     return report
-
-
-def _introduce(model: Model, corpus: Corpus, place: Place) -> None:
-    dtype = str(model.network.dtype).removeprefix("torch.")
-    ranks = f", {place.ranks} ranks" if place.ranks > 1 else ""
-    setting = f"{dtype} on {place.device.type}{ranks}, windows of {model.seq_len:,}"
-    print(f"{model.name}: {model.network.num_parameters():,} parameters, {setting}", file=sys.stderr)
-    if corpus.skipped:
-        print(describe_skipped(corpus.skipped), file=sys.stderr)
 
 
 def _groups(model: Model, documents: Iterable[Document], limit: int) -> Iterator[list[_Span]]:

@@ -1,14 +1,16 @@
-"""Reports in, targets out, and the JSON file that holds targets."""
+"""Target losses from eval reports, and the JSON file that stores them."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from domainloss._checks import VERSION_KEY, as_finite, check_same_names, check_stored, listed
-from domainloss._errors import InputError, blaming
+from domainloss._errors import InputError, input_errors, select_domains
+from domainloss._files import read_whole
 from domainloss._warnings import warn
-from domainloss.evaluation.folders import chosen
-from domainloss.evaluation.json_lines import read_json
+from domainloss.evaluation.json_lines import describe_json_error
 from domainloss.metrics import Report
 from domainloss.mixing.targets import ScalingLaw, fit_target_loss
 
@@ -20,9 +22,9 @@ def read_losses(paths: Sequence[Path], only: Sequence[str] | None) -> dict[str, 
     losses: dict[str, list[float]] = {}
     tokens: dict[str, set[int]] = {}
     for path in paths:
-        with blaming(path, TypeError):
-            report = Report.from_dict(read_json(path))
-            names = chosen(path, [*report, *(name for name in only or () if name in report)], only)
+        with input_errors(path, TypeError):
+            report = Report.from_dict(_read_json(path))
+            names = select_domains(path, [*report, *(name for name in only or () if name in report)], only)
             check_same_names(names, losses or names, "this report")
         if not names:
             raise InputError(path, "is a report with no domains")
@@ -43,7 +45,7 @@ def read_losses(paths: Sequence[Path], only: Sequence[str] | None) -> dict[str, 
 
 def fit_reports(sizes: list[float], losses: Mapping[str, list[float]], size: float) -> tuple[dict[str, float], str]:
     """The targets, and a sentence on how far they can be trusted."""
-    with blaming("the reports"):
+    with input_errors("the reports"):
         targets = fit_target_loss(sizes, losses, size)
     moves = {
         name: max(
@@ -63,11 +65,27 @@ def stored_targets(targets: Mapping[str, float]) -> dict[str, Any]:
 
 def read_targets(path: Path) -> dict[str, float]:
     """From the output of ``targets --json``, or a plain mapping from name to loss."""
-    stored = read_json(path)
-    with blaming(path, TypeError, OverflowError):
+    stored = _read_json(path)
+    with input_errors(path, TypeError, OverflowError):
         if isinstance(stored, dict) and VERSION_KEY in stored:
             check_stored(stored, "the output of `domainloss targets --json`", "target_loss")
             stored = stored["target_loss"]
         if not isinstance(stored, dict):
             raise ValueError("does not map names to target losses; write it with `domainloss targets --json`")
         return {name: as_finite(loss, f"the target of {name!r}") for name, loss in stored.items()}
+
+
+def _read_json(path: Path) -> Any:
+    if not (text := "\n".join(read_whole(path, "write it with --json"))).strip():
+        raise InputError(path, "is empty; the command that wrote it may have failed")
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        line = getattr(error, "lineno", None)
+        raise InputError(path, f"{describe_json_error(error)}; write it with --json", line=line) from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"has the key {twice[0]!r} twice in one object")
+    return dict(pairs)

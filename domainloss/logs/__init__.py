@@ -7,7 +7,7 @@ from pathlib import Path
 
 from domainloss._errors import InputError
 from domainloss._files import read_log_lines
-from domainloss.logs.dicts import checked_as_json
+from domainloss.logs.dicts import warn_of_broken_json
 from domainloss.logs.record import Record
 from domainloss.logs.table import find_header, read_table
 from domainloss.logs.text import read_text
@@ -29,7 +29,7 @@ def find_log(path: Path) -> Path:
         raise InputError(path, f"cannot be listed ({error.strerror})") from error
     numbered = {int(m[1]): entry for entry in entries if (m := re.fullmatch(r"checkpoint-(\d+)", entry.name))}
     states = [folder / _STATE for folder in [path, *(numbered[step] for step in sorted(numbered, reverse=True))]]
-    # The first has precedence, unless a later run has written checkpoints past it.
+    # The folder's own state wins, unless a later run has written checkpoints past it.
     if found := [state for state in states if state.is_file()][:2]:
         return max(found, key=_global_step)
     logs = [
@@ -47,7 +47,7 @@ def read_log(path: Path) -> Iterator[Record]:
     """The records of a trainer_state.json, JSON Lines, console output or CSV export, in the file's order."""
     lines = read_log_lines(path)
     if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
-        lines = checked_as_json(path, lines)
+        lines = warn_of_broken_json(path, lines)
     opening = list(itertools.islice(lines, 20))
     if header := find_header(opening):
         return read_table(path, header, itertools.chain(opening, lines))

@@ -1,5 +1,6 @@
-"""From a log's records to the health checks."""
+"""Run the health checks on a log's records."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +12,12 @@ from domainloss.health.losses import Run
 from domainloss.health.series import Series
 from domainloss.health.step import Tally, broken
 from domainloss.logs import Record, read_log
+from domainloss.training.log_keys import LOSS, WEIGHT
 
 _COMPOSER_LOSS = "loss/train/total"
 _LOSS = ("loss", "train/loss", _COMPOSER_LOSS)
-_EVAL_LOSS = ("eval_loss", "eval/loss", "metrics/eval/LanguageCrossEntropy")
+_EVAL_LOSS = ("eval_loss", "eval/loss", f"metrics/eval/{LOSS}")
+_PROPORTION = re.compile(f"metrics/train/.*_{WEIGHT}")
 _NOTE = re.compile(r"(\w+) \[(fatal|warning)(?:, step (\d+))?(?:, domain \\?['\"](.*)\\?['\"])?\]: (.*)")
 
 
@@ -38,10 +41,10 @@ def diagnose_log(path: Path, run: Run) -> tuple[list[Finding], int]:
         )
         series.add(step)
         if _COMPOSER_LOSS in values and series.run.logged:
-            series.run = replace(run, logged=False)  # Composer hides no NaN
+            series.run = replace(run, logged=False)  # unlike the transformers Trainer, Composer logs a NaN
         if (eval_loss := _first(record, *_EVAL_LOSS)) is not None:
             evals.add(broken(eval_loss), step)
-        if weights := [v for key, v in values.items() if key.endswith("_weight") and key.startswith("metrics/train/")]:
+        if weights := [value for key, value in values.items() if _PROPORTION.fullmatch(key)]:
             proportions.add(any(map(broken, weights)), step)
         recorded.update((finding.code, finding) for finding in map(_from_note, record.notes) if finding)
     if not losses and not recorded:
@@ -60,11 +63,17 @@ def diagnose_log(path: Path, run: Run) -> tuple[list[Finding], int]:
     return sorted(recorded.values(), key=lambda finding: finding.severity != "fatal"), losses
 
 
+def vocab_size_beside(log: Path) -> int | None:
+    """From the config.json that the transformers Trainer saves beside its state."""
+    try:
+        size = json.loads(log.with_name("config.json").read_bytes())["vocab_size"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return size if isinstance(size, int) and size > 1 else None
+
+
 def _first(record: Record, *keys: str) -> float | None:
-    for key in keys:
-        if (value := record.values.get(key)) is not None:
-            return value
-    return None
+    return next((value for key in keys if (value := record.values.get(key)) is not None), None)
 
 
 def _from_note(note: str) -> Finding | None:

@@ -18,17 +18,17 @@ _PAIR = re.compile(
     rf"""(?:[\w.]+\()?\\?['"]?({NUMBER}|null|None|[tT]rue|[fF]alse)\\?['"]?\s*(?=,(?!\d)|\)|$)"""
 )
 _ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})+|\\(['"\\/])""")
-_OF_A_RUN = re.compile("loss|metrics/|mixing/")
+_TRAINING_KEY = re.compile("loss|metrics/|mixing/")
 _SECTIONS = ("train", "eval", "val", "test", "mixing")
-_LONGEST = 1 << 20
-_DEEPEST = 20
+_MAX_CHARACTERS = 1 << 20
+_MAX_DEPTH = 20
 
 _Values = dict[str, float | None]
 
 
 @dataclass
-class _Open:
-    """``prefix`` goes before its keys. ``braces`` counts those that opened inside a name."""
+class _OpenDict:
+    """A dict that has not closed yet. ``prefix`` goes before its keys, and ``braces`` counts those open in a name."""
 
     prefix: str = ""
     text: str = ""
@@ -46,21 +46,21 @@ class _Open:
         return self.inner | values
 
 
-class Dicts:
+class DictReader:
     """A ``{...}`` may run over several lines: pretty-printed, or wrapped by a terminal.
 
     One that is a key's value belongs to the one around it. Any other, such as an item of a list, is a record itself.
     """
 
     def __init__(self) -> None:
-        self._open: list[_Open] = []
+        self._open: list[_OpenDict] = []
 
     def read(self, line: str) -> Iterator[Record]:
         start = 0
         for brace in _BRACE.finditer(line):
             before, start = line[start : brace.start()], brace.end()
             if not self._open:
-                self._open = [_Open()] if brace[0] == "{" else []
+                self._open = [_OpenDict()] if brace[0] == "{" else []
                 continue
             top = self._open[-1]
             top.text += before
@@ -73,19 +73,19 @@ class Dicts:
                 self._open[-1].inner |= inner
             else:
                 self._open = []
-                if any(map(_OF_A_RUN.search, [top.text, *top.inner])) and (values := top.values()):
+                if any(map(_TRAINING_KEY.search, [top.text, *top.inner])) and (values := top.values()):
                     step = next((values[key] for key in STEP_KEYS if key in values), None)
                     yield Record(int(step) if step is not None and step.is_integer() else None, values)
         if self._open:
             self._open[-1].text += line[start:]
-            if len(self._open[-1].text) > _LONGEST:
+            if len(self._open[-1].text) > _MAX_CHARACTERS:
                 self._open = []
 
-    def _enter(self, top: _Open, before: str, *, is_dict: bool) -> None:
-        if (key := _KEY_BEFORE.search(before[-40:])) and len(self._open) < _DEEPEST:
-            self._open.append(_Open(f"{key[1]}/" if key[1] in _SECTIONS else top.prefix))
-        elif is_dict or len(top.text) > _LONGEST:
-            self._open = [_Open()]
+    def _enter(self, top: _OpenDict, before: str, *, is_dict: bool) -> None:
+        if (key := _KEY_BEFORE.search(before[-40:])) and len(self._open) < _MAX_DEPTH:
+            self._open.append(_OpenDict(f"{key[1]}/" if key[1] in _SECTIONS else top.prefix))
+        elif is_dict or len(top.text) > _MAX_CHARACTERS:
+            self._open = [_OpenDict()]
         else:
             top.text, top.braces = top.text + "{", top.braces + 1
 
@@ -94,7 +94,7 @@ def _unescaped(escape: re.Match[str]) -> str:
     return escape[1] or str(json.loads(f'"{escape[0]}"'))
 
 
-def checked_as_json(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+def warn_of_broken_json(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """Warn of the first broken line, and go on: a job that was killed and resumed leaves one."""
     warned = False
     for number, line in lines:

@@ -20,6 +20,7 @@ MAX_DRAWN = 200
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with a darker yellow. More domains get more rows.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#222222", "#999933")
+_HEADINGS = ("Loss (nats per token)", "Loss minus target", "Proportion")
 _MAX_NAME = 40
 _DOTTED_POINTS = 40
 _STYLE: dict[Any, Any] = {
@@ -46,22 +47,25 @@ class DomainSeries:
     """One domain over time. Keys, and the members of ``held`` and ``limited``, are steps.
 
     A loss of ``None`` is no data, and NaN or infinity is a broken loss. Both leave a gap, and each has its own mark.
-    A proportion holds from its step until the next. So does each of ``targets``, which is needed only where
-    ``target`` did not hold throughout; the first holds from the start.
+    A proportion or a target holds from its step until the next, and the first target from the start.
     """
 
     loss: Mapping[int, float | None] = field(default_factory=dict)
     proportion: Mapping[int, float] = field(default_factory=dict)
-    target: float | None = None
     held: Collection[int] = ()
     limited: Collection[int] = ()
     targets: Mapping[int, float] = field(default_factory=dict)
 
+    @property
+    def target(self) -> float | None:
+        """The latest target."""
+        return self.targets[max(self.targets)] if self.targets else None
+
     def distances(self) -> dict[int, float | None]:
-        """Each loss minus the target of its time."""
-        if self.target is None:
+        """Each loss minus the target that held at its step."""
+        if not self.targets:
             return {}
-        steps, targets = zip(*sorted(self.targets.items() or [(0, self.target)]), strict=True)
+        steps, targets = zip(*sorted(self.targets.items()), strict=True)
         return {s: None if v is None else v - targets[bisect_right(steps, s, lo=1) - 1] for s, v in self.loss.items()}
 
 
@@ -81,7 +85,6 @@ def check_output(path: Path) -> None:
 
 def save_picture(series: Mapping[str, DomainSeries], path: Path, *, title: str = "", unit: str = "step") -> None:
     """Write the picture in the format that the path's extension names."""
-    check_output(path)
     if not 1 <= len(series) <= MAX_DRAWN:
         raise InputError(path, f"a picture takes 1 to {MAX_DRAWN} domains, not {len(series)}")
     with matplotlib.rc_context(_STYLE):
@@ -109,19 +112,15 @@ def draw(series: Mapping[str, DomainSeries], *, title: str = "", unit: str = "st
 
 
 def _draw_group(group: Mapping[str, DomainSeries], losses: Axes, distances: Axes, proportions: Axes) -> None:
-    courses = dict(zip(_COLOURS, group.values(), strict=False))
-    for colour, one in courses.items():
+    by_colour = dict(zip(_COLOURS, group.values(), strict=False))
+    for colour, one in by_colour.items():
         _curve(losses, one.loss, colour)
         _curve(distances, one.distances(), colour)
         _curve(proportions, one.proportion, colour, stairs=True)
         for name, steps in (("held", one.held), ("limited", one.limited)):
             _mark(proportions, name, {step: one.proportion[step] for step in steps if step in one.proportion}, colour)
 
-    for panel, heading in (
-        (losses, "Loss (nats per token)"),
-        (distances, "Loss minus target"),
-        (proportions, "Proportion"),
-    ):
+    for panel, heading in zip((losses, distances, proportions), _HEADINGS, strict=True):
         panel.set_title(heading)
         panel.tick_params(labelbottom=True)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -130,8 +129,8 @@ def _draw_group(group: Mapping[str, DomainSeries], losses: Axes, distances: Axes
             panel.set_yticks([])
     if distances.lines:
         distances.axhline(0, color="#777777", linewidth=0.8, linestyle="--")
-    _mark_gaps(losses, courses)
-    _mark_gaps(distances, {colour: one for colour, one in courses.items() if one.target is not None})
+    _mark_gaps(losses, by_colour)
+    _mark_gaps(distances, {colour: one for colour, one in by_colour.items() if one.targets})
     _scale_proportions(proportions, [p for one in group.values() for p in one.proportion.values() if math.isfinite(p)])
 
     # Older Matplotlib drops a legend entry whose label starts with `_`, so the names go in afterwards.
@@ -155,11 +154,11 @@ def _curve(panel: Axes, points: Mapping[int, float | None], colour: str, *, stai
     panel.plot(steps, values, color=colour, linewidth=1.4, drawstyle=style, marker=".", markersize=5, markevery=dots)
 
 
-def _mark_gaps(panel: Axes, courses: Mapping[str, DomainSeries]) -> None:
+def _mark_gaps(panel: Axes, by_colour: Mapping[str, DomainSeries]) -> None:
     """Mark gaps in a strip below the scale, where they cannot be read as values, with a lane for each colour."""
     gaps = {
         colour: {step: value for step, value in one.loss.items() if value is None or not math.isfinite(value)}
-        for colour, one in courses.items()
+        for colour, one in by_colour.items()
     }
     lanes = [colour for colour in gaps if gaps[colour]]
     if not lanes:
@@ -172,18 +171,13 @@ def _mark_gaps(panel: Axes, courses: Mapping[str, DomainSeries]) -> None:
     panel.set_ylim(bottom, high)
     for place, colour in enumerate(lanes, 1):
         height = low - lane * place
-        _mark(panel, "no data", {step: height for step, value in gaps[colour].items() if value is None}, colour)
-        _mark(
-            panel,
-            "non-finite loss",
-            {step: height for step, value in gaps[colour].items() if value is not None},
-            colour,
-        )
+        _mark(panel, "no data", {step: height for step, loss in gaps[colour].items() if loss is None}, colour)
+        _mark(panel, "non-finite loss", {s: height for s, loss in gaps[colour].items() if loss is not None}, colour)
 
 
-def _mark(panel: Axes, name: str, points: Mapping[int, float], colour: str, **options: Any) -> None:
+def _mark(panel: Axes, name: str, points: Mapping[int, float], colour: str) -> None:
     if points:
-        panel.plot(list(points), list(points.values()), color=colour, ls="", label=name, **_MARKS[name], **options)
+        panel.plot(list(points), list(points.values()), color=colour, ls="", label=name, **_MARKS[name])
 
 
 def _scale_proportions(panel: Axes, values: list[float]) -> None:

@@ -1,4 +1,4 @@
-"""From a log's records to each domain's course."""
+"""Collect a log's records into a series of losses, proportions and targets for each domain."""
 
 import bisect
 import math
@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from domainloss._checks import listed
-from domainloss._errors import InputError
+from domainloss._errors import InputError, select_domains
 from domainloss._warnings import warn
-from domainloss.evaluation.folders import chosen
 from domainloss.logs import Record, read_log
 from domainloss.logs.drawing import MAX_DRAWN, DomainSeries
 from domainloss.logs.keys import domain_values
@@ -25,10 +24,10 @@ class History:
     unit: str
 
 
-class _Table:
-    """A value per domain and span of steps. Spans double as the log grows, so memory does not.
+class _Downsampled:
+    """One value per domain and span of steps. Spans double in width as the log grows, which bounds the memory.
 
-    A span keeps its latest value, unless it has a non-finite one. A step that a resume repeats keeps the later.
+    A span keeps its latest value, unless it has a non-finite one. Where a resume repeats a step, the later wins.
     """
 
     def __init__(self) -> None:
@@ -40,18 +39,18 @@ class _Table:
         span, cells = step // self.width, self._cells[domain]
         self._steps[span] = max(step, self._steps.get(span, step))
         old_step, old = cells.get(span, (step, None))
-        if step == old_step or (_weight(value), step) > (_weight(old), old_step):
+        if step == old_step or (_priority(value), step) > (_priority(old), old_step):
             cells[span] = step, value
         if len(self._steps) > _MAX_POINTS:
             self._widen()
 
-    def course(self, domain: str) -> dict[int, float | None]:
+    def points(self, domain: str) -> dict[int, float | None]:
         """``None`` wherever other domains have a value and this one has none."""
         cells = self._cells.get(domain, {})
         return {step: cells.get(span, (step, None))[1] for span, step in sorted(self._steps.items())}
 
     def known(self, domain: str) -> dict[int, float]:
-        return {step: value for step, value in self.course(domain).items() if value is not None}
+        return {step: value for step, value in self.points(domain).items() if value is not None}
 
     def _widen(self) -> None:
         cells, self._cells, self._steps = self._cells, defaultdict(dict), {}
@@ -61,15 +60,16 @@ class _Table:
                 self.add(domain, step, value)
 
 
-def _weight(value: float | None) -> int:
+def _priority(value: float | None) -> int:
+    """Which value a span keeps: a non-finite one before a finite one, and that before no data."""
     return 0 if value is None else 1 if math.isfinite(value) else 2
 
 
-class _Collected:
+class _Collector:
     def __init__(self, only: Sequence[str] | None) -> None:
-        self.losses: dict[str, _Table] = defaultdict(_Table)
-        self.proportions = _Table()
-        self.targets = _Table()
+        self.losses: dict[str, _Downsampled] = defaultdict(_Downsampled)
+        self.proportions = _Downsampled()
+        self.targets = _Downsampled()
         self.listed_targets: list[float] = []
         self.marks: dict[str, dict[str, set[int]]] = {"held": defaultdict(set), "limited": defaultdict(set)}
         self.names: dict[str, None] = {}
@@ -96,7 +96,7 @@ class _Collected:
                 self.mixed[key.domain] = None
             if self._only is not None and key.domain not in self._only:
                 if key.kind == "loss":
-                    self.losses[key.label].add("", step, None)  # its step may be a gap of the chosen ones
+                    self.losses[key.label].add("", step, None)  # the chosen domains may have a gap at this step
             elif key.kind == "loss" or (key.kind == "tokens" and value == 0):
                 self.losses[key.label].add(key.domain, step, value if key.kind == "loss" else None)
             elif key.kind == "proportion":
@@ -116,7 +116,7 @@ class _Collected:
 def read_history(
     path: Path, label: str | None = None, only: Sequence[str] | None = None, targets: Mapping[str, float] | None = None
 ) -> History:
-    log = _Collected(only)
+    log = _Collector(only)
     for record in read_log(path):
         log.add(record)
         if only is None and len(log.names) > MAX_DRAWN:
@@ -128,7 +128,7 @@ def read_history(
         raise InputError(path, f"has no losses of {label!r}, only of {listed(log.losses)}")
     label = label or min(log.losses, key=lambda name: (name == "train", name != "eval"), default="eval")
     # In the order of the proportions, which is the user's own.
-    names = chosen(path, list(log.mixed | log.names), only)
+    names = select_domains(path, list(log.mixed | log.names), only)
     if targets is not None and (absent := [name for name in names if name not in targets]):
         warn(f"There is no target for {listed(absent)}, only for {listed(targets)}.")
     logged = {name: log.targets.known(name) for name in names}
@@ -140,7 +140,7 @@ def read_history(
     return History(series, f"{label} losses{thinned}", "step" if log.has_steps else "logged line")
 
 
-def _name_targets(log: _Collected) -> dict[str, float]:
+def _name_targets(log: _Collector) -> dict[str, float]:
     """LLM-Shearing prints its targets without names, in the order in which it logs the proportions."""
     if len(log.listed_targets) == len(log.mixed):
         return dict(zip(log.mixed, log.listed_targets, strict=True))
@@ -149,16 +149,16 @@ def _name_targets(log: _Collected) -> dict[str, float]:
     return {}
 
 
-def _series(log: _Collected, losses: _Table, name: str, targets: dict[int, float]) -> DomainSeries:
+def _series(log: _Collector, losses: _Downsampled, name: str, targets: dict[int, float]) -> DomainSeries:
     shares = log.proportions.known(name)
     steps = list(shares)
     held, limited = log.marks["held"].get(name), log.marks["limited"].get(name, set())
     if held is None:
-        # LLM-Shearing's keys do not say so. A domain was held if its share outlived an eval that had no loss for it.
-        gaps = [step for step, loss in log.losses["eval"].course(name).items() if _weight(loss) != 1]
+        # LLM-Shearing does not log holds. Infer it where a share stays the same across an eval with no loss.
+        gaps = [step for step, loss in log.losses["eval"].points(name).items() if _priority(loss) != 1]
         places = {step: bisect.bisect_right(steps, step) for step in gaps}
         held = {step for step, i in places.items() if 0 < i < len(steps) and shares[steps[i - 1]] == shares[steps[i]]}
     for step in held | limited:
         if place := bisect.bisect_right(steps, step):
             shares[step] = shares[steps[place - 1]]
-    return DomainSeries(losses.course(name), shares, targets[max(targets)] if targets else None, held, limited, targets)
+    return DomainSeries(losses.points(name), shares, held, limited, targets)

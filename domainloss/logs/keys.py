@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from domainloss.logs.record import Record
+from domainloss.training.log_keys import LOSS, MIXING_KINDS, TOKENS, WEIGHT
 
-_COMPOSER = re.compile(r"metrics/([^/]+)/(.+)_(LanguageCrossEntropy|tokens|weight)")
-_MIXING = re.compile(r"mixing/(.+)_(proportion|target|held|limited)")
+_COMPOSER_KINDS = {LOSS: "loss", TOKENS: "tokens", WEIGHT: "proportion"}
+_COMPOSER = re.compile(f"metrics/([^/]+)/(.+)_({'|'.join(_COMPOSER_KINDS)})")
+_MIXING = re.compile(f"mixing/(.+)_({'|'.join(MIXING_KINDS)})")
 _TRAINER = re.compile(r"(?!metrics/|loss/)(?:(train|val)/|(eval|test)[/_])?(.+)_loss")
 _NOT_DOMAINS = frozenset(["train", "eval", "val", "test", "aux", "total", "target"])
 
 
 @dataclass(frozen=True)
 class Key:
-    """``kind`` is loss, tokens, proportion, target, held or limited. ``label`` is whose loss or tokens."""
+    """``kind`` is loss, tokens, proportion, target, held or limited. ``label`` is "train" or an evaluator."""
 
     kind: str
     domain: str
@@ -36,8 +38,7 @@ def domain_values(record: Record, wanted: Sequence[str]) -> Iterator[tuple[Key, 
 @functools.lru_cache(maxsize=1 << 14)
 def _key(text: str, evals: tuple[str, ...], reserved: frozenset[str]) -> Key | None:
     if match := _COMPOSER.fullmatch(text):
-        kind = {"LanguageCrossEntropy": "loss", "tokens": "tokens", "weight": "proportion"}[match[3]]
-        return Key(kind, match[2], match[1])
+        return Key(_COMPOSER_KINDS[match[3]], match[2], match[1])
     if match := _MIXING.fullmatch(text):
         return Key(match[2], match[1])
     if not (match := _TRAINER.fullmatch(text)):

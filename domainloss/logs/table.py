@@ -77,14 +77,14 @@ def read_table(path: Path, header: Header, lines: Iterable[tuple[int, str]]) -> 
 
 
 def _keys(names: list[str]) -> list[str]:
-    """Without the run's name, if every column of losses has one."""
+    """The columns' keys. W&B's run name is removed if every loss column has one."""
     if all(" - " in name for name in names if "loss" in name or "metrics/" in name):
         names = [match[1] or match[2] if (match := _AFTER_RUN.fullmatch(name)) else name for name in names]
     return [_key(name.strip()) for name in names]
 
 
 def _key(key: str) -> str:
-    """As a logger would spell it, if a person wrote it, as in "Training Loss"."""
+    """A logger's key for a heading that a person wrote, such as "Training Loss"."""
     plain = re.sub(r"[\s_]+", "_", key.lower())
     spelt = {"training_loss": "loss", "validation_loss": "eval_loss", "run_id": "run_id"}
     known = (*_STEP_COLUMNS, "loss", "train/loss", "eval_loss", "grad_norm", "learning_rate", "value", "key", "run")
@@ -97,6 +97,8 @@ def _is_metric(key: str) -> bool:
 
 
 class _Numbers:
+    """Parses cells, with the decimal commas and thousands separators that spreadsheets write."""
+
     def __init__(self, path: Path, delimiter: str) -> None:
         self._path, self._delimiter = path, delimiter
 
@@ -112,8 +114,8 @@ class _Numbers:
             if grouped and ("." in plain or plain.count(",") > 1):
                 plain = plain.replace(",", "")
             elif grouped and self._delimiter != ";":
-                cause = f"{key} is {text!r}, which could be either size; save numbers with a decimal point"
-                raise InputError(self._path, cause, line=line)
+                cause = f"{key} is {text!r}, which could be either size: the comma may be a decimal or thousands mark"
+                raise InputError(self._path, f"{cause}; save numbers with a decimal point", line=line)
             else:
                 plain = plain.replace(".", "").replace(",", ".")
         if not _NUMBER.fullmatch(plain):
@@ -121,8 +123,8 @@ class _Numbers:
         return float(plain)
 
     def step(self, text: str, line: int) -> int | None:
-        # A step has no fraction, so these are groups of thousands. Only 1.000 could be either, and 1 is the rarer
-        # where cells are split by semicolons.
+        # Steps are whole, so the marks separate thousands. Only 1.000 could also mean 1, and it is read as 1,000 in
+        # a file with semicolons between its cells.
         if re.fullmatch(r"[1-9]\d{0,2}([,.]\d{3})+", text) and (self._delimiter == ";" or not text.endswith(".000")):
             return int(re.sub("[,.]", "", text))
         value = self.value(text, "the step", line)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from domainloss._warnings import warn
-from domainloss.logs.dicts import Dicts
+from domainloss.logs.dicts import DictReader
 from domainloss.logs.record import NUMBER, Record
+from domainloss.training.log_keys import MIXING_STEP
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COMPOSER_HEADER = re.compile(r"\[(Eval )?(?:batch|epoch|token|sample)=(\d+)(?:/\d+)?\]")
@@ -21,7 +22,7 @@ _YAML_ITEM = re.compile(rf"(?:^|\s)- ({NUMBER})\s*$")
 
 
 def read_text(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
-    dicts, composer, targets = Dicts(), _Composer(), _Targets()
+    dicts, composer, targets = DictReader(), _ComposerReader(), _TargetReader()
     last: Record | None = None
     for _, line in lines:
         if "\x1b" in line:
@@ -39,7 +40,7 @@ def read_text(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
     yield from composer.flush()
 
 
-class _Targets:
+class _TargetReader:
     """LLM-Shearing's target losses, as ``target_loss/0``, ...: its callback prints a list, and its config a block."""
 
     def __init__(self) -> None:
@@ -61,8 +62,8 @@ class _Targets:
             yield Record(None, {f"target_loss/{index}": float(number) for index, number in enumerate(numbers)})
 
 
-class _Composer:
-    """Its console logger prints a header and then a value per line, and its file logger a step on each line."""
+class _ComposerReader:
+    """Composer's ConsoleLogger prints a header, then a value per line. Its FileLogger puts the step on each line."""
 
     def __init__(self) -> None:
         self._step: int | None = None
@@ -88,7 +89,7 @@ class _Composer:
                 return
             elif key == "time/batch":
                 self._step = int(match[5]) + 1  # as in a header, which may count tokens or epochs instead
-            elif key == "mixing/batch":
+            elif key == MIXING_STEP:
                 self._step, self._step_is_old = int(match[5]), False
         elif match := _COMPOSER_HEADER.search(line):
             yield from self.flush()

@@ -26,6 +26,9 @@ SAVED = {
     "no last newline": lambda text: text.removesuffix("\n").encode(),
     "blank lines around": lambda text: f"\n \n{text}\n\t\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip in two members, then padding": lambda text: (
+        gzip.compress(text.encode()[:2]) + gzip.compress(text.encode()[2:]) + bytes(512)
+    ),
     "gzip of utf-16 with crlf": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-16")),
 }
 
@@ -48,7 +51,9 @@ def test_a_file_gives_the_same_documents_however_it_was_saved(tmp_path, how, nam
     assert list(domain(tmp_path, {name: SAVED[how](content)}).documents()) == expected
 
 
-@pytest.mark.parametrize("name", ["A.JSONL", "a.Jsonl.GZ", "a.ndjson", "c4.00001.json.gz", "deep/er/a.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["A.JSONL", "a.Jsonl.GZ", "a.jsonl.gz", "a.ndjson", "c4.00001.json.gz", "deep/er/a.jsonl"]
+)
 def test_json_lines_are_found_under_their_usual_names(tmp_path, name):
     assert list(domain(tmp_path, {name: JSON_LINES}).documents()) == DOCUMENTS
 
@@ -115,6 +120,8 @@ def test_a_broken_line_is_named_with_its_file_and_cause(tmp_path, line, cause):
     ("files", "message"),
     [
         ({"a.jsonl.gz": gzip.compress(JSON_LINES.encode())[:-12]}, "damaged or cut short"),
+        ({"a.jsonl.gz": gzip.compress(JSON_LINES.encode())[:10] + b"\xff" * 40}, "damaged or cut short"),
+        ({"a.jsonl.gz": gzip.compress(JSON_LINES.encode())[:-8] + bytes(8)}, "damaged or cut short"),
         ({"a.jsonl": JSON_LINES, "a.jsonl.gz": JSON_LINES}, "would count twice"),
         ({"a.jsonl": JSON_LINES, "b.jsonl.zst": "?"}, "b.jsonl.zst: .zst files cannot be read"),
         ({"a.parquet": "?", "LICENSE.txt": "terms"}, "a.parquet: cannot be read"),

@@ -12,7 +12,7 @@ from domainloss.logs.drawing import MAX_DRAWN, DomainSeries, check_output, draw,
 SERIES = DomainSeries(
     loss={10: 3.0, 20: None, 30: 2.5, 40: math.nan, 50: 2.25},
     proportion={0: 0.02, 10: 0.03, 20: 0.03, 30: 0.04},
-    target=2.0,
+    targets={0: 2.0},
     held=[20],
     limited=[10],
 )
@@ -48,7 +48,9 @@ def test_what_was_not_recorded_is_said_so():
 
 
 def test_a_zero_proportion_stays_in_view():
-    proportions = draw({"a": DomainSeries(proportion={0: 0.99, 1: 1.0}), "b": DomainSeries(proportion={0: 0.01, 1: 0.0})}).axes[2]
+    proportions = draw(
+        {"a": DomainSeries(proportion={0: 0.99, 1: 1.0}), "b": DomainSeries(proportion={0: 0.01, 1: 0.0})}
+    ).axes[2]
     assert proportions.get_ylim()[0] <= 0
 
 
