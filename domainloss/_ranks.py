@@ -34,18 +34,18 @@ def world(group: Any = None) -> World:
     return World(0, 1)
 
 
-def sum_over_ranks(values: Tensor, group: Any = None) -> Tensor:
-    """The sum, in one collective, on the device of ``values``, which stay as they are."""
+def sum_over_ranks(values: Tensor, group: Any = None, *, to_host: bool = False) -> Tensor:
+    """The sum, in one all-reduce, on the device of ``values``, which stay as they are. ``to_host`` is one host sync."""
     if not is_distributed() or dist.get_world_size(group) == 1:
-        return values
-    # The device follows from the group alone: a rank that saw no batch still has its values on the CPU.
+        return values.cpu() if to_host else values
+    # The device type follows from the group alone: a rank that saw no batch still has its values on the CPU.
     device_type = _device_type(group)
     if device_type == "cpu":
         total = _lasting_buffer(values.shape, values.dtype, threading.get_ident()).copy_(values)
     else:
-        total = values.to(values.device if values.device.type == device_type else device_type, copy=True)
+        total = values.to(values.device if values.device.type == device_type else _own(device_type, group), copy=True)
     dist.all_reduce(total, group=group)
-    return total.to(values.device, copy=True)
+    return total.to("cpu" if to_host else values.device, copy=True)
 
 
 def stack_over_ranks(values: Tensor, group: Any) -> Tensor:
@@ -91,11 +91,26 @@ def _device_type(group: Any) -> str:
     return "cpu" if "cpu" in served else served[0]
 
 
+def _own(device_type: str, group: Any) -> torch.device:
+    """This rank's accelerator. Without `set_device`, the current one is cuda:0 on every rank."""
+    bound: torch.device | None = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    if bound is not None or device_type != "cuda" or torch.cuda.current_device() != 0:
+        return bound or torch.device(device_type)
+    gpus = range(torch.cuda.device_count())
+    in_use = [index for index in gpus if torch.cuda.memory_reserved(index)]
+    if len(in_use) != 1 and int(os.environ.get("LOCAL_RANK", dist.get_rank())) in gpus[1:]:
+        raise RuntimeError(
+            f"Cannot tell which GPU rank {dist.get_rank()} should use for collectives. Call "
+            "`torch.cuda.set_device(local_rank)`, or pass `device_id` to `init_process_group`."
+        )
+    return torch.device("cuda", in_use[0] if len(in_use) == 1 else 0)
+
+
 @cache
 def _lasting_buffer(shape: torch.Size, dtype: torch.dtype, thread: int) -> Tensor:
     """A tensor that is never freed.
 
-    Gloo's thread lets go of a tensor at any time after its collective has returned, even after later collectives. As
+    Gloo's thread releases a tensor at any time after its collective has returned, even after later collectives. As
     the last owner it would need the GIL, which `destroy_process_group` holds while it waits for that thread (torch 2.0
     and 2.7), and the rank would hang.
     """

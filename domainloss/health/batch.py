@@ -79,20 +79,19 @@ def untrained_rows(embedding: Tensor) -> dict[int, float]:
 
 def used_ids(
     input_ids: Tensor, labels: Tensor, attention_mask: Tensor | None, shift_labels: bool, ignore_index: int
-) -> list[int]:
-    """The input ids that can affect the loss: not padding and, in a causal model, before a scored label."""
-    used = input_ids == input_ids
-    if attention_mask is not None and attention_mask.shape == input_ids.shape:
-        used &= attention_mask != 0
-    if shift_labels and labels.shape == input_ids.shape:
+) -> Tensor:
+    """The input ids, with -1 where they cannot affect the loss: in padding, or after a causal model's last label."""
+    ids = input_ids.long()
+    if attention_mask is not None and attention_mask.shape == ids.shape:
+        ids = ids.masked_fill(attention_mask == 0, -1)
+    if shift_labels and labels.shape == ids.shape:
         scored = (labels != ignore_index).long()
-        used &= scored.cumsum(-1) < scored.sum(-1, keepdim=True)
-    ids: list[int] = input_ids[used].unique().tolist()
+        ids = ids.masked_fill(scored.cumsum(-1) == scored.sum(-1, keepdim=True), -1)
     return ids
 
 
-def check_embedding(used: list[int], untrained: dict[int, float]) -> list[Finding]:
-    if not (ids := [token for token in used if token in untrained]):
+def check_embedding(used: Tensor, untrained: dict[int, float]) -> list[Finding]:
+    if not (ids := [token for token in used.unique().tolist() if token in untrained]):
         return []
     norm = min(untrained[token] for token in ids)
     message = (

@@ -1,36 +1,29 @@
-"""The checks of a live run, for any trainer: all ranks reach the same findings, and each is said once."""
+"""The checks of a live run, for any trainer: all ranks reach the same findings, and each is emitted once."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from domainloss._ranks import from_all_ranks, world
+from domainloss._ranks import from_all_ranks, sum_over_ranks, world
 from domainloss._warnings import warn
+from domainloss.domains import Domains
 from domainloss.health.batch import check_batch, check_embedding, untrained_rows, used_ids
 from domainloss.health.finding import Finding, UnhealthyRunError
 from domainloss.health.losses import Run
 from domainloss.health.model import check_model, check_weights
 from domainloss.health.series import Series
 from domainloss.health.step import Step, broken
+from domainloss.kernels.dtensors import whole
 from domainloss.metrics import Report
+from domainloss.metrics.base import state_device
 
+Scalar = Tensor | float
 _CHECKED_BATCHES = 8
-
-
-@dataclass(frozen=True)
-class _RankStep:
-    loss: float
-    rows: int
-    tokens: int | None
-    grad_norm: float | None
-    domain_tokens: dict[str, int]
-    broken_domains: list[str]
-    findings: list[Finding]
 
 
 class Watch:
@@ -60,23 +53,26 @@ class Watch:
         self._own_loss = own_loss
         self._model, self._shift_labels, self.vocab_size = model, bool(shift_labels), vocab_size
         self._optimizer, self._untrained = optimizer, _untrained_rows(model)
+        # The extra last entry is False. Ids out of range are clamped to it, and -1 indexes it too.
+        self._is_untrained = torch.zeros(max(self._untrained, default=-1) + 2, dtype=torch.bool, device="cpu")
+        self._is_untrained[list(self._untrained)] = True
         self.findings = []
         self._series: Series | None = None
-        self._batches = self._rows_before_a_label = 0
-        self._bad_steps = 0
+        self._batches = self._rows_before_a_label = self._bad_steps = 0
         self._pending: list[Finding] = []
         self.should_stop = False
         self.begin_step()
-        self._say_from_all_ranks(check_model(model, optimizer))
+        self._emit_findings(_gather(check_model(model, optimizer)))
 
     def begin_step(self) -> None:
         self._losses: list[Tensor] = []
         self._tokens: list[Tensor] = []
+        self._used_ids: list[Tensor] = []
         self._rows = 0
         self._batch_tokens: Tensor | None = None
 
     def see_batch(self, batch: object, step: int, *, share: bool) -> None:
-        """With ``share``, findings in the first batches are said at once, before the forward pass can crash on them."""
+        """With ``share``, findings in the first batches are emitted at once, before the forward pass can crash."""
         inputs = batch if isinstance(batch, Mapping) else {}
         labels, input_ids = inputs.get("labels"), inputs.get("input_ids")
         findings: list[Finding] = []
@@ -92,9 +88,12 @@ class Watch:
                 findings = check_batch(
                     input_ids, labels, vocab_size=self.vocab_size, shift_labels=shifts, ignore_index=self._ignore_index
                 )
-            if self._untrained and isinstance(input_ids, Tensor) and not self._said("untrained_embedding"):
+            if self._untrained and isinstance(input_ids, Tensor) and not self._found("untrained_embedding"):
                 used = used_ids(input_ids, labels, inputs.get("attention_mask"), shifts, self._ignore_index)
-                findings += check_embedding(used, self._untrained)
+                if self._batches < _CHECKED_BATCHES:
+                    findings += check_embedding(used, self._untrained)
+                else:
+                    self._used_ids.append(used)  # read only if the step's all-reduce shows an untrained id
         for finding in findings:
             # One empty batch does no harm. Whether all are empty shows at the end of a step.
             severity = "warning" if finding.code == "no_supervised_tokens" else finding.severity
@@ -102,7 +101,7 @@ class Watch:
         self._batches += 1
         if share and self._batches <= _CHECKED_BATCHES:
             pending, self._pending = self._pending, []
-            self._say_from_all_ranks(pending)
+            self._emit_findings(_gather(pending))
 
     def see_loss(self, loss: Tensor) -> None:
         """The last batch's part of the step's loss. The 0/0 of a batch with no scored token is no data, not a fault."""
@@ -111,34 +110,50 @@ class Watch:
             loss = torch.where(self._batch_tokens.to(loss.device) > 0, loss, torch.zeros_like(loss))
         self._losses.append(loss)
 
-    def end_step(self, step: Step, report: Report | None, loss_weight: float = 1.0) -> None:
-        """``step`` has what the trainer knows; the loss and the tokens are added here. One gather over the ranks."""
-        results = {} if report is None else {name: report[name] for name in report._losses()}
-        ranks = from_all_ranks(
-            _RankStep(
-                loss=float(sum(self._losses)) * loss_weight,
-                rows=self._rows,
-                tokens=int(sum(self._tokens)) if self._tokens else None,
-                grad_norm=step.grad_norm,
-                domain_tokens={name: result.tokens for name, result in results.items()},
-                broken_domains=[name for name, result in results.items() if result.status == "non_finite"],
-                findings=self._pending,
-            )
+    def end_step(
+        self,
+        number: int,
+        *,
+        grad_norm: Scalar | None,
+        loss_scale: Scalar | None,
+        skipped: Scalar,
+        report: Report | None = None,
+        local_sums: tuple[Domains, Tensor] | None = None,
+        loss_weight: float = 1.0,
+    ) -> None:
+        """One all-reduce and one host sync, unless a rank has a finding. Pass tensors as they are, on their device.
+
+        The step's domains come from ``report``, which covers all ranks, or from this rank's ``local_sums``.
+        """
+        loss = torch.as_tensor(sum(self._losses))
+        values = {
+            "loss": loss.to(state_device(loss.device)).double() * loss_weight,
+            "rows": self._rows,
+            "tokens": sum(self._tokens) if self._tokens else None,
+            "grad_norm": grad_norm,
+            "learning_rate": _learning_rate(self._optimizer),
+            "loss_scale": loss_scale,
+            "skipped": skipped,
+            "findings": sum(map(self._count_untrained, self._used_ids), len(self._pending)),
+        }
+        total, ranks, summed_report = _all_reduce(values, local_sums)
+        mean = {name: total[name] / count for name, count in ranks.items() if count}
+        report = report if summed_report is None else summed_report
+        losses = {} if report is None else report._losses()
+        step = Step(
+            step=number,
+            skipped=total["skipped"] > 0,
+            tokens=int(total["tokens"]) if ranks["tokens"] == ranks["loss"] else None,
+            domain_tokens={} if report is None else report._tokens(report._ids_with_data()),
+            **{name: mean.get(name) for name in ("loss", "grad_norm", "learning_rate", "loss_scale")},
         )
+        findings = []
+        if total["findings"]:
+            untrained = [finding for used in self._used_ids for finding in check_embedding(used, self._untrained)]
+            findings = _gather(self._pending + [replace(finding, step=number) for finding in untrained])
         self._pending = []
         self.begin_step()
-        counts = [rank.tokens for rank in ranks if rank.tokens is not None]
-        norms = [rank.grad_norm for rank in ranks if rank.grad_norm is not None]
-        step = replace(
-            step,
-            loss=sum(rank.loss for rank in ranks) / len(ranks),
-            tokens=sum(counts) if len(counts) == len(ranks) else None,
-            grad_norm=sum(norms) / len(norms) if norms else None,
-            learning_rate=_learning_rate(self._optimizer),
-            domain_tokens=sum((Counter(rank.domain_tokens) for rank in ranks), Counter()),
-        )
-        findings = [finding for rank in ranks for finding in rank.findings]
-        domains = list(dict.fromkeys(name for rank in ranks for name in rank.broken_domains))
+        domains = [name for name, value in losses.items() if math.isnan(value)]
         if self._own_loss and not domains and _may_be_an_empty_mean(step):
             message = "The loss is NaN but its gradients are finite, as when it averages over no scored label."
             evidence = {"grad_norm": step.grad_norm}
@@ -146,21 +161,21 @@ class Watch:
             step = replace(step, loss=None, tokens=step.tokens if step.grad_norm else 0)
         self._series = self._series or Series(Run(vocab_size=self.vocab_size))
         self._series.add(step)
-        findings += self._check_start_has_labels(step, sum(rank.rows for rank in ranks))
+        findings += self._check_start_has_labels(step, int(total["rows"]))
         for finding in self._series.findings():
             if finding.code in ("huge_loss", "uniform_predictions") and not (self.vocab_size or step.tokens):
                 continue  # these compare with ln V, which means nothing for a regression
             if finding.code == "non_finite_loss" and finding.step == step.step and domains:
-                finding = _with_domains(finding, domains, len(step.domain_tokens or ()))
+                finding = _with_domains(finding, domains, len(losses))
             findings.append(finding)
-        if (broken(step.loss) or broken(step.grad_norm)) and not self._said("non_finite_weights"):
-            findings += self._check_weights_now_and_then(step)
-        self._say(findings)
+        if (broken(step.loss) or broken(step.grad_norm)) and not self._found("non_finite_weights"):
+            findings += self._check_weights_with_backoff(step)
+        self._emit_findings(findings)
 
     def finish(self) -> None:
         # Small batches of different domains make a healthy loss jump by a third of its mean.
         if self._series:
-            self._say(self._series.jumps.findings(least_jump=0.5))
+            self._emit_findings(self._series.jumps.findings(least_jump=0.5))
 
     def _check_start_has_labels(self, step: Step, rows: int) -> list[Finding]:
         if step.tokens != 0 or self._rows_before_a_label < 0:
@@ -173,24 +188,25 @@ class Watch:
         evidence = {"sequences": self._rows_before_a_label, "scored": 0}
         return [Finding("no_supervised_tokens", "fatal", message, evidence, step=step.step)]
 
-    def _check_weights_now_and_then(self, step: Step) -> list[Finding]:
+    def _check_weights_with_backoff(self, step: Step) -> list[Finding]:
         """At the 1st, 2nd, 4th, ... bad step: it reads the whole model."""
         self._bad_steps += 1
         if self._bad_steps.bit_count() > 1:
             return []
-        return [replace(f, step=step.step) for found in from_all_ranks(check_weights(self._model)) for f in found]
+        return [replace(finding, step=step.step) for finding in _gather(check_weights(self._model))]
 
-    def _said(self, code: str) -> Finding | None:
+    def _found(self, code: str) -> Finding | None:
         return next((finding for finding in self.findings if finding.code == code), None)
 
-    def _say_from_all_ranks(self, findings: list[Finding]) -> None:
-        self._say(finding for found in from_all_ranks(findings) for finding in found)
+    def _count_untrained(self, used: Tensor) -> Tensor:
+        self._is_untrained = self._is_untrained.to(used.device)
+        return self._is_untrained[used.clamp(-1, len(self._is_untrained) - 1)].sum()
 
-    def _say(self, findings: Iterable[Finding]) -> None:
+    def _emit_findings(self, findings: Iterable[Finding]) -> None:
         fatal = []
         for finding in findings:
-            earlier = self._said(finding.code)
-            # A code comes again only to be raised from a warning to fatal, and then takes the first one's place.
+            earlier = self._found(finding.code)
+            # A code is repeated only when its warning turns fatal, and then replaces the warning.
             if earlier is None or (earlier.severity, finding.severity) == ("warning", "fatal"):
                 if earlier is not None:
                     self.findings.remove(earlier)
@@ -204,6 +220,36 @@ class Watch:
         self.should_stop |= bool(fatal) and self.on_fatal == "stop"
 
 
+def current_scale(scaler: Any) -> Scalar | None:
+    """A ``GradScaler``'s loss scale, without the host sync of ``get_scale``."""
+    if scaler is None or not scaler.is_enabled():
+        return None
+    scale: Tensor | None = scaler._get_scale_async()
+    return float(scaler.get_scale()) if scale is None else scale.clone()
+
+
+def _all_reduce(
+    values: Mapping[str, Any], local_sums: tuple[Domains, Tensor] | None
+) -> tuple[dict[str, float], dict[str, float], Report | None]:
+    """Each value's sum, the number of ranks on which it is not ``None``, and the report of all ranks' sums."""
+    numbers = [[0 if isinstance(value, Tensor) else value or 0, value is not None] for value in values.values()]
+    packed = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(values["loss"].device, non_blocking=True)
+    for index, value in enumerate(values.values()):
+        if isinstance(value, Tensor):
+            packed[index, 0] = whole(value).detach().to(packed.device)
+    domains, sums = local_sums or (None, packed[:0])
+    reduced = sum_over_ranks(torch.cat([packed.flatten(), sums.to(packed.device).flatten()]), to_host=True).numpy()
+    total, ranks = (dict(zip(values, reduced[start : packed.numel() : 2].tolist(), strict=True)) for start in (0, 1))
+    return total, ranks, domains and Report(domains, reduced[packed.numel() :].reshape(sums.shape)[: len(domains.ids)])
+
+
+def _gather(findings: list[Finding]) -> list[Finding]:
+    """Every rank's findings. Objects are exchanged only if there are any."""
+    if not sum_over_ranks(torch.tensor([len(findings)], device="cpu")).item():
+        return []
+    return [finding for found in from_all_ranks(findings) for finding in found]
+
+
 def _may_be_an_empty_mean(step: Step) -> bool:
     is_nan = step.loss is not None and math.isnan(step.loss)
     return is_nan and bool(step.tokens) and step.grad_norm is not None and not broken(step.grad_norm)
@@ -215,9 +261,10 @@ def _with_domains(finding: Finding, domains: list[str], present: int) -> Finding
     return replace(finding, message=message, evidence=evidence, domain=domains[0] if len(domains) == 1 else None)
 
 
-def _learning_rate(optimizer: Any) -> float | None:
-    rates = [group.get("lr") for group in getattr(optimizer, "param_groups", ())]
-    return max((float(rate) for rate in rates if rate is not None), default=None)
+def _learning_rate(optimizer: Any) -> Scalar | None:
+    rates = [group["lr"] for group in getattr(optimizer, "param_groups", ()) if group.get("lr") is not None]
+    on_device = any(isinstance(rate, Tensor) for rate in rates)
+    return reduce(torch.maximum, map(torch.as_tensor, rates)) if on_device else max(rates, default=None)
 
 
 def _untrained_rows(model: nn.Module) -> dict[int, float]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from domainloss._agreement import check_ranks_agree
 from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored
-from domainloss._ranks import global_ranks, is_distributed, world
+from domainloss._ranks import global_ranks, is_distributed, sum_over_ranks, world
 from domainloss._warnings import Backoff
 from domainloss.domains import Domains
 from domainloss.kernels import check_backend, check_labels, operators, token_losses
@@ -206,6 +207,8 @@ class DomainCrossEntropy(SumMetric):
         if not self._ranks_agree and is_distributed():
             check_ranks_agree(type(self).__name__, {"domains": self.domains}, group)
             self._ranks_agree = True
+        if gather in (None, gather_all_tensors):
+            return sum_over_ranks(local, group, to_host=True)
         return super()._sum_with(local, gather, group)
 
     def _report(self, sums: Tensor, *, check: bool = True) -> Report:
@@ -235,7 +238,8 @@ class DomainCrossEntropy(SumMetric):
         return update
 
     def _sync_dist(self, dist_sync_fn: Callable[..., Any] | None = None, process_group: Any = None) -> None:
-        self.sums = self._sum_with(self.sums, dist_sync_fn, process_group or self.process_group).clone()
+        total = self._sum_with(self.sums, dist_sync_fn, process_group or self.process_group)
+        self.sums = total.to(self.sums.device, copy=True)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         self.sums.add_(self._matched(incoming_state["header"], incoming_state["sums"]))

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from domainloss._checks import VERSION_KEY, check_same_names, check_stored
 from domainloss._warnings import Backoff
@@ -61,22 +62,33 @@ class Report:
         losses = self._losses()
         return max(losses, key=lambda name: math.inf if math.isnan(losses[name]) else losses[name], default=None)
 
-    def _losses(self) -> dict[str, float]:
-        present = np.flatnonzero(self._sums[:, Column.TOKENS])
-        return {self.domains[i]: loss for i in present if (loss := result_of(self._sums[i]).loss) is not None}
+    def _ids_with_data(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self._sums[:, Column.TOKENS] > 0)
 
-    def _sums_in_order_of(self, other: "Report") -> Sums:
-        if self.domains == other.domains or self._domains is None:
+    def _losses(self) -> dict[str, float]:
+        """The loss of each domain that has data."""
+        names, ids = self.domains, self._ids_with_data()
+        total, tokens, non_finite = self._sums[ids].T[[Column.LOSS, Column.TOKENS, Column.NON_FINITE_TOKENS]]
+        losses = np.where((non_finite == 0) & np.isfinite(total), total / tokens, np.nan)
+        return {names[index]: loss for index, loss in zip(ids.tolist(), losses.tolist(), strict=True)}
+
+    def _tokens(self, ids: NDArray[np.intp] | None = None) -> dict[str, int]:
+        """The token count of every declared domain, or of those with ``ids``."""
+        names, counts = self.domains, self._sums[slice(None) if ids is None else ids, Column.TOKENS].astype(np.int64)
+        return dict(zip(names if ids is None else map(names.__getitem__, ids.tolist()), counts.tolist(), strict=True))
+
+    def _sums_in_order_of(self, names: tuple[str, ...]) -> Sums:
+        if self._domains is None or self.domains is names or self.domains == names:
             return self._sums
-        check_same_names(self.domains, other.domains, "the added report")
-        return self._sums[[self._domains.ids[name] for name in other.domains]]
+        check_same_names(self.domains, names, "the added report")
+        return self._sums[[self._domains.ids[name] for name in names]]
 
     def __add__(self, other: "Report") -> "Report":
         if not isinstance(other, Report):
             return NotImplemented
         if not self.domains or not other.domains:
             return self if self.domains else other
-        return Report(self._domains, self._sums + other._sums_in_order_of(self))
+        return Report(self._domains, self._sums + other._sums_in_order_of(self.domains))
 
     def __radd__(self, other: int) -> "Report":
         return self if other == 0 else NotImplemented  # sum() starts at 0

@@ -1,9 +1,7 @@
 """A token-weighted loss over the last steps, which a rare domain needs to be readable."""
 
 import base64
-import copy
 import zlib
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +12,10 @@ from domainloss.domains import Domains
 from domainloss.kernels.layout import Column
 from domainloss.metrics.report import Report
 
-_EMPTY = Report(None, np.zeros((0, len(Column))))
+# One domain's sums in one step. The latest step has age 0. This layout is part of the stored state.
+_ENTRY = np.dtype([("age", "<i8"), ("domain", "<i8"), ("sums", "<f8", len(Column))])
 _PACKED_COLUMNS = np.array([Column.LOSS, Column.TOKENS, Column.NON_FINITE_TOKENS])
+_NEVER = -1
 
 
 class RunningLoss:
@@ -23,58 +23,71 @@ class RunningLoss:
 
     def __init__(self, window: int | None = 100) -> None:
         self.window = None if window is None else as_integer(window, "`window`", minimum=1)
-        self._reports: deque[Report] = deque(maxlen=self.window or 1)
-        self._steps_since = np.zeros(0)
+        self._domains: Domains | None = None
+        # The arrays are replaced, never written to, so a shallow copy is a snapshot.
+        self._entries, self._steps_since = np.zeros(0, _ENTRY), np.zeros(0, np.int64)
 
     def add(self, report: Report) -> None:
         """Add one step's report."""
         if not isinstance(report, Report):
             raise TypeError(f"Expected `report` to be a Report, as from metric.report(), but got {report!r}.")
-        if not report.domains:
+        if report._domains is None:
             raise ValueError("Expected `report` to have domains, but it is the report of an empty window.")
-        if self._reports:
-            last = self._reports[-1]
-            report = Report(last._domains, report._sums_in_order_of(last))
-        else:
-            last, self._steps_since = _EMPTY, np.full(len(report), np.inf)
-        self._steps_since = np.where(report._sums[:, Column.TOKENS] > 0, 0, self._steps_since + 1)
-        self._reports.append(report if self.window else last + report)
+        if self._domains is None:
+            self._domains, self._steps_since = report._domains, np.full(len(report), _NEVER)
+        report = Report(self._domains, report._sums_in_order_of(self._domains.names))
+        self._steps_since = self._steps_since + (self._steps_since != _NEVER)
+        self._steps_since[report._ids_with_data()] = 0
+        added = report if self.window else self.report() + report
+        ids, kept = added._ids_with_data(), self._entries[self._entries["age"] < (self.window or 1) - 1]
+        kept["age"] += 1
+        new = np.zeros(len(ids), _ENTRY)
+        new["domain"], new["sums"] = ids, added._sums[ids]
+        self._entries = np.concatenate([kept, new])
 
     def report(self) -> Report:
         # Summed anew each time: subtracting the step that leaves would keep its rounding error for ever.
-        return sum(self._reports, _EMPTY)
+        sums = np.zeros((len(self._steps_since), len(Column)))
+        for column in Column:
+            sums[:, column] = np.bincount(self._entries["domain"], self._entries["sums"][:, column], len(sums))
+        return Report(self._domains, sums)
 
     def steps_since(self, name: str) -> int | None:
         """How many reports have come since the last with data for ``name``: 0 for the latest, ``None`` for never."""
-        domains = self._reports[-1]._domains if self._reports else None
-        steps = self._steps_since[domains.members(name)].min() if domains else np.inf
-        return int(steps) if np.isfinite(steps) else None
+        members = self._steps_since[self._domains.members(name) if self._domains else []]
+        return min(members[members != _NEVER].tolist(), default=None)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole window, exactly, as strict JSON."""
-        since = [int(steps) if np.isfinite(steps) else None for steps in self._steps_since]
-        reports = [report.to_dict() for report in self._reports]
-        by_name = dict(zip(self.report().domains, since, strict=True))
-        return {VERSION_KEY: 1, "window": self.window, "reports": reports, "steps_since": by_name}
+        # The keys are version 1's, and hold lists, which torch.distributed.checkpoint stores whole.
+        reports = [list(self._domains.names if self._domains else ()), base64.b64encode(self._entries.data).decode()]
+        return {VERSION_KEY: 2, "window": self.window, "reports": reports, "steps_since": self._steps_since.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_stored(state, "a RunningLoss state", "window", "reports", "steps_since")
+        if isinstance(state, Mapping) and state.get(VERSION_KEY) == 1:
+            state = _from_version_1(state)
+        check_stored(state, "a RunningLoss state", "window", "reports", "steps_since", version=2)
         if state["window"] != self.window:
             raise ValueError(f"The RunningLoss state has window {state['window']}, but this one has {self.window}.")
-        self._reports = deque(map(Report.from_dict, state["reports"]), maxlen=self._reports.maxlen)
-        since = [state["steps_since"][name] for name in self.report().domains]
-        self._steps_since = np.array([np.inf if steps is None else steps for steps in since])
+        names, encoded = state["reports"]
+        domains, entries = Domains(names) if names else None, np.frombuffer(base64.b64decode(encoded), _ENTRY)
+        self._domains, self._entries, self._steps_since = domains, entries, np.array(state["steps_since"], np.int64)
 
-    def __copy__(self) -> "RunningLoss":
-        twin = RunningLoss(self.window)
-        twin._reports, twin._steps_since = copy.copy(self._reports), self._steps_since
-        return twin
+
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    check_stored(state, "a RunningLoss state", "window", "reports", "steps_since")
+    running = RunningLoss(state["window"])
+    for report in state["reports"]:
+        running.add(Report.from_dict(report))
+    since = [state["steps_since"][name] for name in running.report()]
+    return running.state_dict() | {"steps_since": [_NEVER if steps is None else steps for steps in since]}
 
 
 def pack_losses(running: RunningLoss) -> dict[str, Any]:
     """What a checkpoint needs to go on with the running *loss*: compressed float32, a few kilobytes for 100 steps."""
-    domains = running.report().domains
-    sums = np.array([report._sums[:, _PACKED_COLUMNS].T for report in running._reports], dtype="<f4")
+    domains, entries = running.report().domains, running._entries
+    sums = np.zeros((entries["age"].max(initial=0) + 1, len(_PACKED_COLUMNS), len(domains)), dtype="<f4")
+    sums[-1 - entries["age"], :, entries["domain"]] = entries["sums"][:, _PACKED_COLUMNS]
     return {"domains": list(domains), "sums": base64.b64encode(zlib.compress(sums.tobytes())).decode()}
 
 

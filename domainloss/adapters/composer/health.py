@@ -1,6 +1,6 @@
 """Health checks in a Composer run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
 from domainloss.adapters.composer.monitor import DomainLossMonitor
-from domainloss.health import Finding, Step
-from domainloss.health.watch import Watch
+from domainloss.health import Finding
+from domainloss.health.watch import Scalar, Watch, current_scale
 
 
 class HealthCallback(DomainCallback):
@@ -29,7 +29,7 @@ class HealthCallback(DomainCallback):
         self._watch, self._shift_labels = Watch(on_fatal, ignore_index), shift_labels
         self._microbatches = 0
         self._grad_norm: Tensor | None = None
-        self._scale_before: float | None = None
+        self._scale_before: Scalar | None = None
         self._batch_seen = False
 
     @property
@@ -65,7 +65,7 @@ class HealthCallback(DomainCallback):
             self._see_batch(state)
 
     def _see_batch(self, state: State) -> None:
-        # A rank that runs out of memory would leave the others in the collective.
+        # Auto microbatching retries this block, and a rank that ran out of memory would miss the collective.
         self._watch.see_batch(state.batch, int(state.timestamp.batch) + 1, share=not state.auto_microbatching)
 
     def after_loss(self, state: State, logger: Logger) -> None:
@@ -79,20 +79,20 @@ class HealthCallback(DomainCallback):
     def after_train_batch(self, state: State, logger: Logger) -> None:
         # After clipping, if the run clips; and of this rank's part, if the model is sharded.
         grads = [getattr(p.grad, "_local_tensor", p.grad) for p in state.model.parameters() if p.grad is not None]
-        norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads if not grad.is_sparse]
-        self._grad_norm = torch.stack(norms).norm() if norms else None
+        dense = [grad for grad in grads if not grad.is_sparse]
+        self._grad_norm = torch.stack(_norms(dense)).norm() if dense else None
 
     def batch_end(self, state: State, logger: Logger) -> None:
         scale, before = _loss_scale(state), self._scale_before
-        step = Step(
-            step=int(state.timestamp.batch),
-            grad_norm=None if self._grad_norm is None else float(self._grad_norm),
+        monitor = next((each for each in state.callbacks if isinstance(each, DomainLossMonitor)), None)
+        self._watch.end_step(
+            int(state.timestamp.batch),
+            grad_norm=self._grad_norm,
             loss_scale=scale,
             skipped=scale is not None and before is not None and scale < before,
+            report=monitor.reports.get("train") if monitor else None,
+            loss_weight=1 / max(self._microbatches, 1),
         )
-        monitor = next((each for each in state.callbacks if isinstance(each, DomainLossMonitor)), None)
-        report = monitor.reports.get("train") if monitor else None
-        self._watch.end_step(step, report, loss_weight=1 / max(self._microbatches, 1))
         if self._watch.should_stop:
             state.stop_training()
 
@@ -101,10 +101,14 @@ class HealthCallback(DomainCallback):
         self._watch.finish()
 
 
-def _loss_scale(state: State) -> float | None:
-    scaler = state.scaler
-    return (
-        float(scaler.get_scale())
-        if scaler is not None and scaler.is_enabled() and state.precision.value == "amp_fp16"
-        else None
-    )
+def _loss_scale(state: State) -> Scalar | None:
+    return current_scale(state.scaler) if state.precision.value == "amp_fp16" else None
+
+
+def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
+    """In float32, since a float16 norm can overflow. Before torch 2.4, ``_foreach_norm`` takes no dtype."""
+    if all(grad.dtype == torch.float32 for grad in grads):
+        return torch._foreach_norm(grads)
+    if torch.__version__ >= "2.4":
+        return torch._foreach_norm(grads, 2, dtype=torch.float32)
+    return [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]

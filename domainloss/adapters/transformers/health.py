@@ -1,19 +1,22 @@
 """Health checks in a ``Trainer`` run."""
 
-import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState
 
 from domainloss._checks import VERSION_KEY
-from domainloss.adapters.transformers.models import shifts_labels, vocab_size
-from domainloss.adapters.transformers.patching import wrap
-from domainloss.adapters.transformers.tracking import ATTRIBUTE
-from domainloss.health import Finding, Step
-from domainloss.health.watch import Watch
+from domainloss.adapters._stack import calling_trainer
+from domainloss.adapters.transformers.models import vocab_size
+from domainloss.adapters.transformers.scoring import record_passes
+from domainloss.adapters.transformers.shift import Shift, shifted_twice
+from domainloss.adapters.transformers.tracking import ATTRIBUTE, Method, wrap
+from domainloss.health import Finding
+from domainloss.health.watch import _CHECKED_BATCHES, Scalar, Watch, current_scale
+from domainloss.kernels import token_losses
 
 
 class HealthCallback(TrainerCallback):
@@ -32,57 +35,73 @@ class HealthCallback(TrainerCallback):
         self._trainer: Any = None
         self._wrapped: weakref.WeakSet[Trainer] = weakref.WeakSet()
         self._step_is_open = False
+        self._suspected: list[Finding] = []
 
     @property
     def findings(self) -> list[Finding]:
         """Of the latest run: each code once, in the order found. The same on every rank."""
         return self._watch.findings
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        trainer = self._trainer = _calling_trainer(self)
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        trainer = self._trainer = calling_trainer(Trainer, lambda each: self in each.callback_handler.callbacks)
+        if trainer is None:
+            raise RuntimeError(
+                "HealthCallback has to be in a Trainer's `callbacks`. Elsewhere, use `domainloss.health`."
+            )
         if trainer not in self._wrapped:
             self._wrapped.add(trainer)
             wrap(trainer, "training_step", self._on_training_step)
+            wrap(trainer, "compute_loss", self._on_compute_loss)
             # The one place that is given each step's grad norm. It also comes before the checkpoint is saved.
             wrap(trainer, "_maybe_log_save_evaluate", self._after_step)
-        known, tracker = shifts_labels(trainer), getattr(trainer, ATTRIBUTE, None)
-        shifts = tracker._shift_labels if tracker else known
-        self._watch.start(trainer.model, trainer.optimizer, vocab_size(trainer.model), shifts, own_loss=known is None)
+        tracker = getattr(trainer, ATTRIBUTE, None)
+        shift = self._shift = Shift(trainer, tracker and tracker._shift.declared)
+        shifts = shift.usual if shift.declared is None else shift.declared
+        own_loss = shift.usual is None or not shift.stock
+        self._watch.start(trainer.model, trainer.optimizer, vocab_size(trainer.model), shifts, own_loss=own_loss)
         self._step_is_open = False
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._watch.finish()
         self._record(state)
 
-    def _on_training_step(
-        self, original: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Tensor:
+    def _on_training_step(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_registered():
             return original(model, inputs, *args, **kwargs)
         self._step_is_open = True
-        self._watch.see_batch(inputs, self._trainer.state.global_step + 1, share=True)
+        step, undeclared = self._trainer.state.global_step + 1, self._shift.declared is None
+        is_checked = undeclared and isinstance(inputs, Mapping) and self._watch._batches < _CHECKED_BATCHES
+        self._suspected = [replace(finding, step=step) for finding in shifted_twice(inputs)] if is_checked else []
+        # Labels that are already shifted are a fault only if the loss shifts them again, which the forward pass shows.
+        batch = {**inputs, "shift_labels": inputs["labels"]} if self._suspected else inputs
+        self._watch.see_batch(batch, step, share=True)
         loss = original(model, inputs, *args, **kwargs)
         self._watch.see_loss(loss)
         return loss
 
-    def _after_step(
-        self, original: Callable[..., None], tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
-    ) -> None:
+    def _on_compute_loss(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        suspected, self._suspected, shift = self._suspected, [], self._shift
+        if not suspected:
+            return original(model, inputs, *args, **kwargs)
+        with record_passes(model, inputs, shift.candidates, token_losses) as passes:
+            loss = original(model, inputs, *args, **kwargs)
+        matched = {each for scored in passes for each in shift.matching(scored, loss, kwargs.get("num_items_in_batch"))}
+        if matched == {True} or (not matched and shift.usual and shift.stock):
+            self._watch._pending += suspected
+        return loss
+
+    def _after_step(self, original: Method, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
         if self._step_is_open:  # it is also called at the end of an epoch
             self._step_is_open = False
-            step = Step(
-                step=trainer.state.global_step,
-                grad_norm=None if grad_norm is None else float(grad_norm),
+            tracker = getattr(trainer, ATTRIBUTE, None)
+            self._watch.end_step(
+                trainer.state.global_step,
+                grad_norm=grad_norm,
                 loss_scale=_loss_scale(trainer),
                 skipped=bool(trainer.accelerator.optimizer_step_was_skipped),
+                local_sums=tracker and (tracker._domains, tracker._train.step_sums()),
             )
-            tracker = getattr(trainer, ATTRIBUTE, None)
-            self._watch.end_step(step, tracker and tracker._step_report())
             self._record(trainer.state)
         if self._watch.should_stop and self._is_registered():
             # A broken checkpoint could push a good one out of `save_total_limit`.
@@ -96,29 +115,13 @@ class HealthCallback(TrainerCallback):
     def _record(self, state: TrainerState) -> None:
         """Into trainer_state.json, where ``domainloss diagnose`` finds what losses alone cannot show."""
         stored: Any = state.stateful_callbacks
-        if self.findings:
-            stored["domainloss"] = {
-                VERSION_KEY: 1,
-                "findings": [str(finding).partition("\n")[0] for finding in self.findings],
-            }
-        else:
-            stored.pop("domainloss", None)
+        stored.pop("domainloss", None)
+        if lines := [str(finding).partition("\n")[0] for finding in self.findings]:
+            stored["domainloss"] = {VERSION_KEY: 1, "findings": lines}
 
 
-def _calling_trainer(callback: TrainerCallback) -> Any:
-    """Callbacks are not given their trainer, but it is on the stack."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self")
-        if isinstance(owner, Trainer) and callback in owner.callback_handler.callbacks:
-            return owner
-        frame = frame.f_back
-    raise RuntimeError("HealthCallback has to be in a Trainer's `callbacks`. Elsewhere, use `domainloss.health`.")
-
-
-def _loss_scale(trainer: Any) -> float | None:
+def _loss_scale(trainer: Any) -> Scalar | None:
     if trainer.is_deepspeed_enabled:
         engine = trainer.model_wrapped
         return float(engine.optimizer.loss_scale) if engine.fp16_enabled() else None
-    scaler = trainer.accelerator.scaler
-    return float(scaler.get_scale()) if scaler is not None and scaler.is_enabled() else None
+    return current_scale(trainer.accelerator.scaler)
