@@ -1,13 +1,9 @@
-"""What the adapters need to know of a transformers model and its loss, under any wrappers."""
+"""What the adapter needs to know of a transformers model and its loss, under any wrappers."""
 
-import inspect
-import re
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel, Trainer
-
-_SHIFT = re.compile(r"self\.loss_function\(|labels\[(\.\.\.|:), 1:\]")
 
 
 def base_model(model: nn.Module) -> Any:
@@ -15,38 +11,32 @@ def base_model(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
-def is_stock(code: object) -> bool:
-    return _is_from(code, "transformers", "trl")
+def is_stock(code: object, packages: tuple[str, ...] = ("transformers", "trl", "liger_kernel")) -> bool:
+    return getattr(code, "__module__", "").partition(".")[0] in packages
 
 
 def has_own_loss(trainer: Trainer) -> bool:
     return trainer.compute_loss_func is not None or not is_stock(trainer.compute_loss)
 
 
-def shifts_labels(trainer: Any) -> bool | None:
-    """Whether the loss scores position t against label t + 1. ``None`` where the user's code may decide that."""
+def has_stock_head(model: nn.Module) -> bool:
+    """Whether the model has a library's ``forward``, and its ``loss_function`` has not been replaced."""
+    base = base_model(model)
+    return base is not None and is_stock(type(base).forward) and not hasattr(base, "_loss_function")
+
+
+def usual_shift(trainer: Any) -> bool | None:
+    """Whether most models of this kind shift labels (``BartForCausalLM`` does not). ``None`` under a user's loss."""
     base = base_model(trainer.model)
-    if base is None:
-        return None
     names = [kind.__name__ for kind in type(base).__mro__]
-    if base.config.is_encoder_decoder or any(name.endswith("ForMaskedLM") for name in names):
+    if base is not None and (base.config.is_encoder_decoder or any(name.endswith("ForMaskedLM") for name in names)):
         return False
-    wrapped = trainer.model is not base and not _is_from(type(trainer.model).forward, "peft", "torch")
-    if wrapped or has_own_loss(trainer) or not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
-        return None
-    # The name is not enough: BartForCausalLM and XLNetLMHeadModel, among others, do not shift.
-    try:
-        return True if _SHIFT.search(inspect.getsource(type(base).forward)) else None
-    except (OSError, TypeError):
-        return None
+    wrapped = trainer.model is not base and not is_stock(type(trainer.model).forward, ("peft", "torch"))
+    causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return True if causal and not wrapped and not has_own_loss(trainer) else None
 
 
 def vocab_size(model: nn.Module) -> int | None:
     """The number of logits per token, if the model has a language head."""
     base = base_model(model)
-    size: int | None = None if base is None else getattr(base.get_output_embeddings(), "out_features", None)
-    return size
-
-
-def _is_from(code: object, *packages: str) -> bool:
-    return getattr(code, "__module__", "").partition(".")[0] in packages
+    return None if base is None else getattr(base.get_output_embeddings(), "out_features", None)

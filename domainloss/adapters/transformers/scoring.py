@@ -1,100 +1,86 @@
-"""From the forward passes over one batch to its token losses."""
+"""Records the forward passes over one batch, each with its token losses."""
 
+import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from domainloss.kernels import token_losses
-from domainloss.metrics.inputs import at_targets
-from domainloss.metrics.overwritten import check_not_overwritten
-from domainloss.training.sequences import sequence_ids
+
+@dataclass(frozen=True)
+class Scores:
+    """Each position's loss, and the label that it was scored against."""
+
+    losses: Tensor
+    labels: Tensor
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Each position's loss, with the label, the domain and the sequence that it was scored against.
-
-    ``batch_labels`` is a copy of the batch's labels at the time, where a custom loss may go on to mask them.
-    """
-
-    losses: Tensor
-    labels: Tensor
-    domain_ids: Tensor
-    sequence_ids: Tensor | None
-    source: "weakref.ref[Tensor]"
+    batch: dict[str, Any]
+    scores: dict[bool, Scores]  # by whether the labels are shifted
+    source: "weakref.ref[Tensor]"  # weak, so that the logits are freed as early as without tracking
     with_gradient: bool
-    batch_labels: Tensor | None = None
 
 
-class Scorer:
-    def __init__(self, shifts: bool | None) -> None:
-        self._shifts, self._logits_checked = shifts, False
+@contextlib.contextmanager
+def record_passes(model: nn.Module, inputs: Any, shifts: list[bool], token_losses: Any) -> Iterator[list[Pass]]:
+    """Scores each pass at once, since a fused loss may overwrite its logits. The list is final when the block ends."""
+    original, passes = dict(inputs), []  # the Trainer may take the labels out
+    labels_then: list[Any] = []
 
-    def score(
-        self, inputs: Mapping[str, Any], outputs: Any, ids: Tensor, real: Tensor | None, samples: Tensor | None
-    ) -> Pass | None:
-        """``None`` if the outputs have neither logits nor per-token values for these labels.
+    def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
+        source, tokens = source_in(outputs), given.get("input_ids", next(iter(positional), None))
+        if source is None or not same_tokens(tokens, original.get("input_ids")):
+            return
+        # A subclass may have masked more labels since.
+        batch = original | {key: value for key, value in [*inputs.items(), *given.items()] if isinstance(value, Tensor)}
+        if scores := {shift: found for shift in shifts if (found := _score(batch, source, shift, token_losses))}:
+            passes.append(Pass(batch, scores, weakref.ref(source), _has_gradient(outputs)))
+            labels_then.append(inputs["labels"].clone() if isinstance(inputs.get("labels"), Tensor) else None)
 
-        ``real``, shaped as ``ids``, is false for the samples that only even out the ranks. ``samples`` has each
-        token's sample, where the collator joined them.
-        """
-        if (source := source_in(outputs)) is None:
-            return None
-        labels, ids = self._targets(inputs, ids, real)
-        labels = labels.to(source.device)
-        if source.shape[:-1] == labels.shape:
-            self._logits_checked = self._logits_checked or check_not_overwritten(source, labels, -100)
-            losses = token_losses(source, labels)
-        elif source.shape in (labels.shape, labels[:, :-1].shape):
-            # TRL's fused head, which leaves out the last position unless it was given shifted labels.
-            losses, labels, ids = -source.detach(), labels[:, : source.shape[1]], ids[:, : source.shape[1]]
-        else:
-            return None
-        if (sequences := sequence_ids(inputs, samples)) is not None:
-            sequences = (at_targets(sequences) if self._shifts else sequences)[:, : labels.shape[1]]
-        return Pass(losses, labels, ids, sequences, weakref.ref(source), _has_gradient(outputs))
+    with model.register_forward_hook(on_forward, with_kwargs=True):
+        yield passes
+    for each, before in zip(passes, labels_then, strict=True):
+        if before is not None and "shift_labels" not in inputs:
+            _apply_later_mask(each, before, inputs.get("labels"))
 
-    def masked_later(self, scored: Pass, inputs: Mapping[str, Any]) -> Tensor:
-        """The pass's labels, less those that were masked in ``inputs`` after it."""
-        before, after = scored.batch_labels, inputs.get("labels")
-        if before is None or not isinstance(after, Tensor) or after.shape != before.shape or "shift_labels" in inputs:
-            return scored.labels
+
+def _score(batch: Mapping[str, Any], source: Tensor, shift: bool, token_losses: Any) -> Scores | None:
+    labels = batch["labels"]
+    if shift:
+        labels = _shifted(labels, -100) if batch.get("shift_labels") is None else batch["shift_labels"]
+    labels = labels.to(source.device, copy=True)
+    if source.shape[:-1] == labels.shape:
+        return Scores(token_losses(source, labels), labels)
+    # TRL's fused head leaves out the last position, unless it was given shifted labels.
+    if source.shape in (labels.shape, labels[:, :-1].shape):
+        return Scores(-source.detach(), labels[:, : source.shape[1]])
+    return None
+
+
+def _apply_later_mask(scored: Pass, before: Tensor, after: Any) -> None:
+    """A custom loss may mask labels in the batch after the forward pass."""
+    if isinstance(after, Tensor) and after.shape == before.shape == scored.batch["labels"].shape:
         changed = after != before.to(after.device)
         masked = changed & (~changed | (after == -100)).all()  # any other change, such as a shift, is no mask
-        masked = _shifted(masked, False) if self._shifts else masked
-        masked = masked[:, : scored.labels.shape[1]].to(scored.labels.device)
-        return scored.labels.masked_fill(masked, -100) if masked.shape == scored.labels.shape else scored.labels
-
-    def _targets(self, inputs: Mapping[str, Any], ids: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
-        labels = inputs["labels"]
-        if self._shifts is None and bool((labels != -100).any()):
-            _check_labels_are_the_inputs(inputs)
-            self._shifts = True
-        ids = ids.to(labels.device).reshape(len(labels), -1)
-        keep = None if real is None else real.to(labels.device).reshape(len(labels), -1)
-        if self._shifts:
-            given = inputs.get("shift_labels")
-            labels = given if given is not None else _shifted(labels, -100)
-            ids, keep = at_targets(ids), None if keep is None else at_targets(keep)
-        return labels.clone() if keep is None else labels.masked_fill(~keep.to(labels.device), -100), ids
+        for shift, scores in scored.scores.items():
+            mask = _shifted(masked, False) if shift else masked
+            scores.labels.masked_fill_(mask[:, : scores.labels.shape[1]].to(scores.labels.device), -100)
 
 
 def _shifted(values: Tensor, last: int) -> Tensor:
     return torch.nn.functional.pad(values[:, 1:], (0, 1), value=last)
 
 
-def _check_labels_are_the_inputs(inputs: Mapping[str, Any]) -> None:
-    """Any loss has to shift such labels. With others, a guess could give a wrong number."""
-    tokens, labels = inputs.get("input_ids"), inputs["labels"]
-    if tokens is None or tokens.shape != labels.shape or bool(((labels != tokens) & (labels != -100)).any()):
-        raise ValueError(
-            "track_domains cannot tell whether the loss shifts these labels. Pass `shift_labels=True` if position t "
-            "predicts `labels[t + 1]`, or `shift_labels=False` if it predicts `labels[t]`."
-        )
+def same_tokens(seen: Any, expected: Any) -> bool:
+    """False only if both are tensors, and differ. The usual case, one object, needs no host sync."""
+    if seen is expected or not isinstance(seen, Tensor) or not isinstance(expected, Tensor):
+        return True
+    return torch.equal(seen, expected.to(seen.device))
 
 
 def source_in(outputs: Any) -> Tensor | None:

@@ -1,13 +1,13 @@
 """Set-ups that ``track_domains`` refuses before any time is spent."""
 
-import random
 from collections.abc import Mapping, Sized
 from typing import Any
 
-import numpy as np
 import torch
 
 from domainloss._checks import listed
+from domainloss.adapters.transformers.models import is_stock
+from domainloss.adapters.transformers.probing import keep_state
 from domainloss.domains import Domains
 
 
@@ -16,10 +16,15 @@ def check_set_up(trainer: Any, domains: Domains, domain_key: str) -> None:
     for name in domains.names:
         if name in reserved or name.startswith(("eval_", "test_")):
             raise ValueError(f"The key '{name}_loss' would be taken for one of the Trainer's own. Rename {name!r}.")
+    from_trl = [kind.__name__ for kind in type(trainer).__mro__ if is_stock(kind, ("trl",))]
+    if from_trl and "SFTTrainer" not in from_trl:
+        raise TypeError(f"Of TRL's trainers, track_domains supports SFTTrainer, but got a {from_trl[0]}.")
     layout = getattr(trainer.accelerator, "parallelism_config", None)
-    if any(getattr(layout, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
+    deepspeed = getattr(trainer.accelerator.state.deepspeed_plugin, "deepspeed_config", {})
+    sizes = [getattr(layout, f"{kind}_size", 1) for kind in ("tp", "cp", "sp")]
+    if max(*sizes, trainer.get_tp_size(), deepspeed.get("tensor_parallel", {}).get("autotp_size", 1)) > 1:
         raise ValueError(
-            "track_domains needs each rank to have whole samples of its own: no tensor or context parallelism."
+            "track_domains does not support tensor parallelism (`tp_plan`, AutoTP) or context parallelism."
         )
     advice = "Keep it when tokenizing, or set `domain_key`."
     if getattr(trainer.args, "packing", False):
@@ -45,10 +50,6 @@ def check_set_up(trainer: Any, domains: Domains, domain_key: str) -> None:
 def _keys_of_first_sample(dataset: Any) -> list[str] | None:
     if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized) or not len(dataset):
         return None
-    # A dataset may draw random numbers, which would change the run.
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    with keep_state(dataset, variables=False):
         sample = dataset[0]  # type: ignore[index]
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
     return list(sample) if isinstance(sample, Mapping) else None

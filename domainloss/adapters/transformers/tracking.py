@@ -1,8 +1,9 @@
 """Per-domain losses in a ``Trainer``'s logs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +16,17 @@ from domainloss._checks import listed
 from domainloss._warnings import Backoff
 from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator, without_ids
 from domainloss.adapters.transformers.main_pass import MainPass
-from domainloss.adapters.transformers.models import has_own_loss, is_stock, shifts_labels
-from domainloss.adapters.transformers.patching import wrap
-from domainloss.adapters.transformers.rows import samples_of
-from domainloss.adapters.transformers.scoring import Pass, Scorer
+from domainloss.adapters.transformers.models import has_own_loss, is_stock
+from domainloss.adapters.transformers.rows import as_bytes, samples_of
+from domainloss.adapters.transformers.scoring import record_passes, same_tokens
 from domainloss.adapters.transformers.set_up import check_set_up
+from domainloss.adapters.transformers.shift import Shift
 from domainloss.domains import Domains
-from domainloss.metrics import DomainCrossEntropy, Report
-from domainloss.metrics.report import warn_non_finite
+from domainloss.metrics import Report
+from domainloss.metrics.inputs import at_targets
+from domainloss.training.log_keys import trainer_losses
+from domainloss.training.sequences import sequence_ids
+from domainloss.training.tracker import Tracker
 
 ATTRIBUTE = "_domainloss_tracker"
 
@@ -30,7 +34,12 @@ Method = Callable[..., Any]
 
 
 def track_domains(
-    trainer: Trainer, domains: Iterable[str], domain_key: str = "domain", *, shift_labels: bool | None = None
+    trainer: Trainer,
+    domains: Iterable[str],
+    domain_key: str = "domain",
+    *,
+    shift_labels: bool | None = None,
+    keeps_order: bool = False,
 ) -> "DomainTracker":
     """Make an existing ``Trainer`` or ``SFTTrainer`` log ``{domain}_loss`` and ``eval_{domain}_loss``.
 
@@ -38,7 +47,8 @@ def track_domains(
         trainer: Changed in place. Call this after replacing its ``data_collator``, if you do.
         domains: The names. Ids in the column index this list.
         domain_key: The column that holds each sample's domain, as a name or an id.
-        shift_labels: Whether position t predicts ``labels[t + 1]``. Needed only if an error asks for it.
+        shift_labels: Whether position t predicts ``labels[t + 1]``. Needed only if a message asks for it.
+        keeps_order: Declares that row i of every batch comes from sample i. Needed only if a warning asks for it.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"Expected `trainer` to be a transformers Trainer, but got {type(trainer).__name__}.")
@@ -46,34 +56,31 @@ def track_domains(
         raise ValueError("track_domains has already been called on this trainer.")
     names = Domains(domains)
     check_set_up(trainer, names, domain_key)
-    tracker = DomainTracker(trainer, names, domain_key, shift_labels)
+    tracker = DomainTracker(trainer, names, domain_key, shift_labels, keeps_order)
     setattr(trainer, ATTRIBUTE, tracker)
     return tracker
 
 
+def wrap(owner: Any, name: str, wrapper: Method) -> None:
+    """Routes a method through ``wrapper(original, ...)``, since callbacks see neither batches nor raw losses."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.update_wrapper(functools.partial(wrapper, original), original))
+
+
 @dataclass(frozen=True)
 class _EvalLoop:
-    metric: DomainCrossEntropy
+    tracker: Tracker
     loader: Any
     predicting: bool
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """As a step was given it. ``real`` is false for the samples that only even out the ranks."""
+    """As a step was given it. ``real`` is false for the samples that Accelerate repeated to fill it."""
 
-    metric: DomainCrossEntropy
-    tokens: Any
-    ids: Tensor
+    tracker: Tracker
+    inputs: dict[str, Any]
     real: Tensor | None
-    joined_samples: Tensor | None
-
-    def aligned_with(self, tokens: Any) -> tuple[Tensor, Tensor | None]:
-        """``ids`` and ``real``, following any rows that a subclass moved on the way to ``compute_loss``."""
-        if self.ids.ndim > 1 or _same(tokens, self.tokens):
-            return self.ids, self.real
-        order = samples_of(tokens, self.tokens.tolist(), self.ids.tolist())
-        return self.ids[order], None if self.real is None else self.real[order]
 
 
 class DomainTracker:
@@ -83,28 +90,23 @@ class DomainTracker:
         reports: The latest ``Report`` under ``"train"``, for the last logging interval, and under each eval prefix.
     """
 
-    def __init__(self, trainer: Any, domains: Domains, domain_key: str, shift_labels: bool | None) -> None:
+    def __init__(self, trainer: Any, domains: Domains, key: str, shift: bool | None, keeps_order: bool) -> None:
         self.reports: dict[str, Report] = {}
-        self._trainer, self._domains, self._key = trainer, domains, domain_key
-        self._train = DomainCrossEntropy(domains.names)
-        self._sums_at_last_step: Tensor | None = None
-        self._shift_labels = shifts_labels(trainer) if shift_labels is None else shift_labels
-        self._scorer = Scorer(self._shift_labels)
-        self._main_pass = MainPass(is_stock(trainer.compute_loss))
-        self._may_mask = has_own_loss(trainer)
-        self._backoff = Backoff()
+        self._trainer, self._domains, self._key, self._keeps_order = trainer, domains, key, keeps_order
+        self._train, self._shift = Tracker(domains.names), Shift(trainer, shift)
+        self._main_pass, self._backoff = MainPass(is_stock(trainer.compute_loss)), Backoff()
         self._batch: _Batch | None = None
         self._loop: _EvalLoop | None = None
 
         collator = trainer.data_collator
         trainer._set_signature_columns_if_needed()
         # The column goes on to any code that may read it. The stock collators can batch an id, but not a name.
-        for_model = domain_key in trainer._signature_columns
+        for_model = key in trainer._signature_columns
         kept = for_model or not trainer.args.remove_unused_columns
         stock = is_stock(collator)
         passed = kept and not stock, kept and (not stock or for_model or has_own_loss(trainer))
-        trainer.data_collator = DomainCollator(collator, domains, domain_key, passed)
-        trainer._signature_columns = [*trainer._signature_columns, domain_key]
+        trainer.data_collator = DomainCollator(collator, domains, key, passed, keeps_order)
+        trainer._signature_columns = [*trainer._signature_columns, key]
         vars(trainer).pop("_eval_dataloaders", None)  # kept with persistent workers, and with the old collator
         for name in ("training_step", "prediction_step", "compute_loss", "evaluation_loop", "log"):
             wrap(trainer, name, getattr(self, f"_on_{name}"))
@@ -113,7 +115,7 @@ class DomainTracker:
 
     def _on_train_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._check_ranks()
-        self._reset_window()
+        self._train.reset()
         return original(*args, **kwargs)
 
     def _check_ranks(self) -> None:
@@ -128,11 +130,14 @@ class DomainTracker:
         loop = self._loop
         if loop is None or (loop.predicting and not (IDS_KEY in inputs and "labels" in inputs)):
             return original(model, without_ids(inputs), *args, **kwargs)
-        with self._scoring(loop.metric, inputs, self._real_samples(inputs, loop.loader)) as rest:
+        loss_only = args[0] if args else kwargs.get("prediction_loss_only")
+        with self._scoring(loop.tracker, inputs, self._real_samples(inputs, loop.loader)) as rest:
+            if getattr(self._trainer.args, "predict_with_generate", False) and not loss_only:
+                return self._on_compute_loss(original, model, rest, *args, _generates=True, **kwargs)
             return original(model, rest, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _scoring(self, metric: DomainCrossEntropy, inputs: Any, real: Tensor | None) -> Iterator[Any]:
+    def _scoring(self, tracker: Tracker, inputs: Any, real: Tensor | None) -> Iterator[Any]:
         if IDS_KEY not in inputs:
             raise ValueError(
                 f"track_domains found no domains in a batch. Every sample needs the column {self._key!r}, and the "
@@ -140,53 +145,53 @@ class DomainTracker:
             )
         if not isinstance(inputs.get("labels"), Tensor) or inputs["labels"].ndim != 2:
             raise ValueError(f"track_domains needs 'labels' with one per token, but the batch has {listed(inputs)}.")
-        joined_samples = inputs.get(SAMPLES_KEY) if inputs[IDS_KEY].ndim > 1 else None
-        self._batch = _Batch(metric, inputs.get("input_ids"), inputs[IDS_KEY], real, joined_samples)
+        self._batch = _Batch(tracker, dict(inputs), real)
         try:
             yield without_ids(inputs)
             if self._batch is not None:
                 raise RuntimeError(
                     "track_domains got neither logits nor per-token values for every position of a batch. It needs "
                     "`compute_loss` to call the model on the whole batch as it is, with gradients in training. Turn "
-                    "off a fused head that returns no logits (Liger: `use_liger_kernel=False`); prompt tuning and "
-                    "generation are not supported."
+                    "off a fused head that returns no logits (Liger: `use_liger_kernel=False`); prompt tuning is not "
+                    "supported."
                 )
         finally:
             self._batch = None
 
     def _on_compute_loss(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._batch is None:
+        generates, batch = kwargs.pop("_generates", False), self._batch
+        if batch is None:
             return original(model, without_ids(inputs), *args, **kwargs)
-        metric, (ids, real) = self._batch.metric, self._batch.aligned_with(inputs.get("input_ids"))
-        samples = self._batch.joined_samples
-        batch = dict(inputs)  # the Trainer may take the labels out
-        passes: list[Pass] = []
-
-        def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
-            seen, expected = given.get("input_ids", next(iter(positional), None)), batch.get("input_ids")
-            # A subclass may have masked more labels since.
-            latest = {key: value for key, value in [*inputs.items(), *given.items()] if isinstance(value, Tensor)}
-            if _same(seen, expected) and (found := self._scorer.score(batch | latest, outputs, ids, real, samples)):
-                if self._may_mask and isinstance(inputs.get("labels"), Tensor):
-                    found = replace(found, batch_labels=inputs["labels"].clone())
-                passes.append(found)
-
-        with model.register_forward_hook(on_forward, with_kwargs=True):
+        ids, real, before = batch.inputs[IDS_KEY], batch.real, batch.inputs.get("input_ids")
+        if ids.ndim == 1 and not same_tokens(inputs.get("input_ids"), before):  # a subclass may have moved the rows
+            tokens = [as_bytes(row) for row in batch.inputs["input_ids"]]
+            order = samples_of(inputs["input_ids"], tokens, ids.tolist(), self._keeps_order, self._backoff)
+            ids, real = ids[order], None if real is None else real[order]
+        with record_passes(model, inputs, self._shift.candidates, batch.tracker.token_losses) as passes:
             returned = original(model, inputs, *args, **kwargs)
-        if main := self._main_pass.among(passes, returned, training=metric is self._train):
-            labels = self._scorer.masked_later(main, inputs)
-            metric.update_losses(main.losses, labels, main.domain_ids, sequence_ids=main.sequence_ids)
+        # `Seq2SeqTrainer` generates first, and then calls the model itself for the loss.
+        last = passes[-1] if generates and passes else None
+        main = last or self._main_pass.among(passes, returned, training=batch.tracker is self._train)
+        if main and self._batch:
+            shift = self._shift.of(main, returned, kwargs.get("num_items_in_batch"))
+            losses, labels = main.scores[shift].losses, main.scores[shift].labels
+
+            def per_label(values: Tensor) -> Tensor:
+                values = values.to(labels.device).reshape(len(labels), -1)
+                return (at_targets(values) if shift else values)[:, : labels.shape[1]]
+
+            sequences = sequence_ids(main.batch, batch.inputs[SAMPLES_KEY] if batch.inputs[IDS_KEY].ndim > 1 else None)
+            labels = labels if real is None else labels.masked_fill(~per_label(real), -100)
+            sequences = None if sequences is None else per_label(sequences)
+            batch.tracker.update_losses(losses, labels, per_label(ids), sequences)
             self._batch = None
         return returned
 
     def _real_samples(self, inputs: Any, loader: Any) -> Tensor | None:
         """Accelerate fills the last batch with repeats, which ``gather_for_metrics`` would cut off the same way."""
         accelerator = self._trainer.accelerator
-        if (
-            accelerator.num_processes == 1
-            or SAMPLES_KEY not in inputs
-            or not getattr(loader, "end_of_dataloader", False)
-        ):
+        is_last = getattr(loader, "end_of_dataloader", False)
+        if accelerator.num_processes == 1 or SAMPLES_KEY not in inputs or not is_last:
             return None
         dispatched = isinstance(loader, DataLoaderDispatcher)
         if loader.remainder < 0 and not dispatched and not self._trainer.args.dataloader_drop_last:
@@ -205,44 +210,26 @@ class DomainTracker:
     ) -> Any:
         self._check_ranks()
         outer = self._loop  # `compute_metrics` may run a loop of its own
-        metric = DomainCrossEntropy(self._domains.names)
-        self._loop = _EvalLoop(metric, dataloader, description == "Prediction")
+        tracker = Tracker(self._domains.names)
+        self._loop = _EvalLoop(tracker, dataloader, description == "Prediction")
         try:
             output = original(dataloader, description, *args, **kwargs)
         finally:
             self._loop = outer
         prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
-        self._add_losses(output.metrics, metric, prefix, f"{prefix}_")
+        self._add_losses(output.metrics, tracker, prefix, f"{prefix}_")
         return output
 
     def _on_log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         # The Trainer's own line, which every rank logs. A user's call may come from one rank alone.
-        if "loss" in logs and "learning_rate" in logs and self._train.update_count:
+        if "loss" in logs and "learning_rate" in logs and self._train.fed:
             self._add_losses(logs, self._train, "train", "")
-            self._reset_window()
+            self._train.reset()
         return original(logs, *args, **kwargs)
 
-    def _add_losses(self, logs: dict[str, float], metric: DomainCrossEntropy, label: str, prefix: str) -> None:
-        report = self.reports[label] = metric.report()
-        warn_non_finite(report, self._backoff, f" in {label!r} at step {self._trainer.state.global_step}")
-        losses = {f"{prefix}{name}_loss": loss for name, loss in report._losses().items()}
+    def _add_losses(self, logs: dict[str, float], tracker: Tracker, label: str, prefix: str) -> None:
+        self.reports[label] = tracker.report(f" in {label!r} at step {self._trainer.state.global_step}")
+        losses = trainer_losses(self.reports[label], prefix)
         if taken := losses.keys() & logs.keys():
             raise ValueError(f"The trainer already logs {listed(sorted(taken))}. Rename the domain, or that metric.")
         logs.update(losses)
-
-    def _reset_window(self) -> None:
-        self._train.reset()
-        self._sums_at_last_step = None
-
-    def _step_report(self) -> Report:
-        """This rank's batches since the last call, with no collective."""
-        sums, before = self._train.sums.clone(), self._sums_at_last_step
-        self._sums_at_last_step = sums
-        return self._train._report(sums if before is None else sums - before.to(sums.device), check=False)
-
-
-def _same(seen: Any, expected: Any) -> bool:
-    """Whether a forward pass is over the batch, and not over something else that a custom loss made."""
-    if seen is expected or not isinstance(seen, Tensor) or not isinstance(expected, Tensor):
-        return True
-    return torch.equal(seen, expected.to(seen.device))
