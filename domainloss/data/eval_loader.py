@@ -57,7 +57,8 @@ class _Interleaved(RankSampler):
 
     def __iter__(self) -> Iterator[SampleRef]:
         padding = itertools.repeat(next(self._refs())._replace(padding=True))
-        return itertools.islice(itertools.chain(self._refs(), padding), self.rank, self.total_size, self.num_replicas)
+        padded = itertools.chain(self._refs(), padding)
+        return itertools.islice(padded, self.rank, self.total_size, self.num_replicas)
 
     def _refs(self) -> Iterator[SampleRef]:
         sizes = self.dataset.sizes

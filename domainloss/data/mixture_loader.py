@@ -48,10 +48,9 @@ class MixtureLoader(DomainLoader):
         process_group: Any = None,
         **dataloader_kwargs: Any,
     ) -> None:
-        sampler = MixtureSampler(_ResumableDatasets(datasets, self), proportions, seed, on_exhausted, process_group)
-        sampler.loader = self
+        self._process_group, self._epoch_left_open = process_group, False
+        sampler = MixtureSampler(self, _ResumableDatasets(datasets, self), proportions, seed, on_exhausted)
         self.epoch_batches = None if epoch_batches is None else as_integer(epoch_batches, "`epoch_batches`", minimum=1)
-        self._epoch_left_open = False
         collate = Collate(dataloader_kwargs.pop("collate_fn", None), domain_key)
         super().__init__(sampler, batch_size, collate, **dataloader_kwargs)
 
@@ -68,19 +67,22 @@ class MixtureLoader(DomainLoader):
     def set_proportions(self, proportions: Mapping[str, float] | Sequence[float]) -> None:
         """Use these from the very next batch. Every rank must call it, and the values of rank 0 win.
 
-        All ranks raise a ``ValueError`` if their loaders differ in anything else that the schedule depends on.
+        All ranks raise a ``ValueError`` if their loaders differ in anything else that the order depends on.
         """
-        self._check_ranks(batch_size=self.batch_size, drop_last=bool(self.drop_last), **self.sampler.settings())
+        sampler = self.sampler
+        order = {"seed": sampler.seed, "on_exhausted": sampler.on_exhausted, "shards": sampler.layouts}
+        order["samples drawn before the resume"] = sampler.resumed_at.drawn
+        self._check_ranks(batch_size=self.batch_size, drop_last=bool(self.drop_last), **order)
         outcome: dict[str, float] | Exception
         try:
-            outcome = self.sampler.checked(proportions)
+            outcome = sampler.checked(proportions)
         except (TypeError, ValueError) as error:
             outcome = error  # raised after the collective, so that no rank is left waiting
         outcome = from_first_rank(outcome, self._process_group)
         if isinstance(outcome, Exception):
             raise outcome
-        if outcome != self.sampler.proportions:
-            self.sampler.set_proportions(outcome)
+        if outcome != sampler.proportions:
+            sampler.set_proportions(outcome)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, in builtins. It is the same on every rank."""

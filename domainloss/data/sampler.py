@@ -1,6 +1,7 @@
 """The sampler of ``MixtureLoader``: the delivered position, which a checkpoint stores, and those prefetched past it."""
 
 import hashlib
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,8 +9,7 @@ from typing import Any
 
 from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored, listed
 from domainloss.data.base import DomainDatasets, RankSampler, SampleRef
-from domainloss.data.lookahead import Lookahead
-from domainloss.data.order import SampleOrder
+from domainloss.data.order import SampleOrder, Window
 from domainloss.data.picker import DomainPicker, Draws, ExhaustedError, Position
 from domainloss.domains import by_name, normalised
 
@@ -17,26 +17,23 @@ HOW_TO_RESUME = "To resume, call its `load_state_dict`, and give a transformers 
 
 
 class MixtureSampler(RankSampler):
-    loader: Any  # which sets itself here, and has the batch size and the epoch's length
-
-    def __init__(self, datasets: DomainDatasets, proportions: Any, seed: int, on_exhausted: str, group: Any) -> None:
-        super().__init__(datasets, group)
+    def __init__(self, loader: Any, datasets: DomainDatasets, proportions: Any, seed: int, on_exhausted: str) -> None:
+        super().__init__(datasets, loader._process_group)
+        self.loader = loader  # for its batch size and epoch length
         if on_exhausted not in ("repeat", "drop", "raise"):
             raise ValueError(f"Expected `on_exhausted` to be 'repeat', 'drop' or 'raise', but got {on_exhausted!r}.")
         self.names, self.sizes, self.on_exhausted = datasets.names, datasets.sizes, on_exhausted
         self.seed = as_integer(seed, "`seed`")
-        self._orders, self._layouts = [], []
+        self._orders, self.layouts = [], []
         for name, dataset, size in zip(self.names, datasets.datasets, self.sizes, strict=True):
             shard_sizes = [int(samples) for samples in getattr(dataset, "shard_sizes", [size])]
             window = as_integer(getattr(dataset, "shard_window", 2), f"`shard_window` of {name!r}", minimum=1)
             if sum(shard_sizes) != size:
-                raise ValueError(
-                    f"Expected the `shard_sizes` of {name!r} to sum to {size}, but got {sum(shard_sizes)}."
-                )
+                raise ValueError(f"Expected `shard_sizes` of {name!r} to sum to {size}, but got {sum(shard_sizes)}.")
             self._orders.append(SampleOrder(shard_sizes, window, f"{self.seed}/{name}"))
             digest = hashlib.blake2b(repr(shard_sizes).encode(), digest_size=4).hexdigest()
-            self._layouts.append("1" if len(shard_sizes) == 1 else f"{len(shard_sizes)} ({digest}), {window} at a time")
-        self._lookahead = Lookahead(datasets.datasets, self._orders, repeats=on_exhausted == "repeat")
+            self.layouts.append("1" if len(shard_sizes) == 1 else f"{len(shard_sizes)} ({digest}), {window} at a time")
+        self._prefetchers = {i: d for i, d in enumerate(datasets.datasets) if hasattr(d, "plan_shards") and len(d)}
         self.delivered = self.resumed_at = Position((0,) * len(self.names), (0,) * len(self.names))
         self.batches_in_epoch = 0
         # The batches in flight: first `stale` ones from before a change, then those that end at `prefetched`.
@@ -56,6 +53,7 @@ class MixtureSampler(RankSampler):
         self._picker = DomainPicker(proportions, self.sizes, self.on_exhausted)
         self.stale += len(self.prefetched)
         self.prefetched.clear()
+        self._windows: dict[int, tuple[Window, Window]] = {}  # by domain: those last delivered and prefetched from
 
     def next_batch(self) -> Draws | None:
         """The global batch after those in flight, or ``None`` when the data has run out."""
@@ -74,11 +72,11 @@ class MixtureSampler(RankSampler):
                 "Another DataLoader is using a MixtureLoader's sampler, as after `accelerator.prepare` or "
                 f"`skip_first_batches`. Iterate the MixtureLoader itself: it already splits by rank. {HOW_TO_RESUME}"
             )
-        self.expects_iter = False
+        self.expects_iter, self._windows = False, {}
         with suppress(ExhaustedError):  # not an error until that batch is due: the proportions may change before
             while not self.epoch_is_full() and (draws := self.next_batch()):
                 self.prefetched.append(draws.end)
-                self._lookahead.update(self.delivered, draws.end, list(self.proportions.values()))
+                self._plan_shards(draws.end)
                 rows = len(draws.domains) // self.num_replicas
                 mine = slice(self.rank * rows, (self.rank + 1) * rows)
                 for domain, number in zip(draws.domains[mine], draws.numbers[mine], strict=True):
@@ -89,14 +87,23 @@ class MixtureSampler(RankSampler):
     def __len__(self) -> int:
         return int(len(self.loader) * self.loader.batch_size)
 
-    def settings(self) -> dict[str, object]:
-        """What the order of the samples depends on, besides the names, sizes and proportions."""
-        return {
-            "seed": self.seed,
-            "on_exhausted": self.on_exhausted,
-            "shards": self._layouts,
-            "samples drawn before the resume": self.resumed_at.drawn,
-        }
+    def _plan_shards(self, prefetched: Position) -> None:
+        """When any shard window changes, sends every dataset a new prefetch plan, so that their due times compare."""
+        drawn = self.delivered.drawn
+        spans = {i: (drawn[i], max(drawn[i], prefetched.drawn[i] - 1)) for i in self._prefetchers}
+        within = [spans[i][0] < old.end and spans[i][1] < new.end for i, (old, new) in self._windows.items()]
+        if within and all(within):
+            return
+        for i, (first, last) in spans.items():
+            order, share = self._orders[i], self.proportions[self.names[i]]
+            old, new = self._windows[i] = order.window_at(first), order.window_at(last)
+            end = 0 if share == 0 else math.inf if self.on_exhausted == "repeat" else order.size
+            due = dict.fromkeys(old.shards, -1.0) if old.start < end else {}  # only batches in flight need these
+            if new.end < end:
+                due |= dict.fromkeys(order.window_at(new.end).shards, (new.end - last) / share)
+            if new.start < end:
+                due |= dict.fromkeys(new.shards, 0.0)
+            self._prefetchers[i].plan_shards(due)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -104,7 +111,7 @@ class MixtureSampler(RankSampler):
             "seed": self.seed,
             "domains": list(self.names),
             "sizes": list(self.sizes),
-            "shards": list(self._layouts),
+            "shards": list(self.layouts),
             "proportions": list(self.proportions.values()),
             "drawn": list(self.delivered.drawn),
             "deficits": list(self.delivered.deficits),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from domainloss import MixtureLoader
 from domainloss.data.order import SampleOrder, permute
-from domainloss.data.picker import Position, DomainPicker
+from domainloss.data.picker import DomainPicker, Position
 
 
 def datasets(*sizes):

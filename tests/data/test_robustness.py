@@ -52,6 +52,7 @@ def test_a_new_iter_replaces_a_killed_persistent_worker(kind):
         worker.kill()
         time.sleep(5)
     assert values(loader) == values(expected)
+    loader._iterator._shutdown_workers()
 
 
 def test_accelerate_cannot_wrap_a_mixture():

@@ -11,8 +11,7 @@ from streaming import Stream
 from streaming.base.format import reader_from_json
 from streaming.base.hashing import get_hash
 
-from domainloss.data.mds.folder import INDEX, Entry
-from domainloss.data.mds.locks import while_growing
+from domainloss.data.mds.folder import INDEX, Entry, while_growing
 
 
 @dataclass
@@ -30,12 +29,7 @@ class StreamingBackend:
 
     def download_index(self, remote: str) -> bytes:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            try:
-                self._download(remote, Path(scratch), lambda stream: stream._download_file(INDEX))
-            except FileNotFoundError:
-                raise
-            except Exception as error:
-                raise RuntimeError(f"Could not download {remote}/{INDEX}: {error!r}") from error
+            self._download(remote, Path(scratch), lambda stream: stream._download_file(INDEX))
             return Path(scratch, INDEX).read_bytes()
 
     def download_shard(self, remote: str, entry: Entry, into: Path) -> None:

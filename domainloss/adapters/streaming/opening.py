@@ -1,8 +1,6 @@
 """``open_domains``: its arguments, and the two layouts of folders that it reads."""
 
-import dataclasses
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -92,7 +90,7 @@ def _dtype(token_dtype: object) -> str:
 
 
 def _backend(options: dict[str, Any]) -> StreamingBackend:
-    known = [field.name for field in dataclasses.fields(StreamingBackend)]
+    known = vars(StreamingBackend())
     if unknown := [option for option in options if option not in known]:
         raise TypeError(
             f"open_domains does not take {listed(unknown)}. Of streaming's options it takes `split`, `cache_limit` and "
@@ -117,9 +115,9 @@ def _rows_by_set(merged: FolderDataset, root: Path) -> dict[Any, list[int]]:
             f"{root} is one MDS folder of {len(merged):,} rows. Finding their domains means reading them all, so the "
             f"limit is {_MAX_MERGED_ROWS:,}. Write one folder per domain."
         )
-    indices = defaultdict(list)
+    indices: dict[Any, list[int]] = {}
     for index in range(len(merged)):
-        indices[merged.row(index).get("set")].append(index)
+        indices.setdefault(merged.row(index).get("set"), []).append(index)
     return indices
 
 

@@ -8,19 +8,47 @@ import math
 import os
 import shutil
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from domainloss.data.mds.folder import Folder, Shard
-from domainloss.data.mds.locks import FORKS, while_growing
+from domainloss.data.mds.folder import Folder, Shard, while_growing
 
 _READ_ATTEMPTS = 16
 _MESSAGE_BYTES = 2048
+
+
+class _ForkGuard:
+    """Delays forks during a prefetch: the child would inherit the cloud client's locks in their held state."""
+
+    def __init__(self) -> None:
+        self._lock, self._paused_until = threading.Lock(), 0.0
+
+    def before_fork(self) -> None:
+        self._paused_until = math.inf
+        if self._lock.acquire(timeout=30):
+            self._lock.release()
+
+    def after_fork(self) -> None:
+        self._paused_until = time.monotonic() + 0.2  # DataLoader forks its workers in a burst
+
+    @contextmanager
+    def delayed(self) -> Iterator[None]:
+        while True:
+            with self._lock:
+                if time.monotonic() >= self._paused_until:
+                    yield
+                    return
+            time.sleep(0.05)
+
+
+_FORKS = _ForkGuard()  # registered after filelock's handlers, so that it runs before they block other threads
+os.register_at_fork(before=_FORKS.before_fork, after_in_parent=_FORKS.after_fork, after_in_child=_FORKS.__init__)  # type: ignore[misc]
 
 
 class Cache:
@@ -96,24 +124,19 @@ class Cache:
     def _prefetch(self) -> None:
         running = self._prefetch_locks[os.getpid()]
         while self._replanned and running.acquire(blocking=False):
-            try:
-                self._replanned = False
+            self._replanned = False
+            with suppress(Exception):  # readers raise it: a failed download is recorded, and other errors recur
                 self._follow_plans()
-            finally:
-                running.release()
+            running.release()
 
     def _follow_plans(self) -> None:
         """Soonest first, until the cache is full or the plans change. Skips what another process is fetching."""
         due = {folder.shards[i]: when for folder, plan in self._plans.copy().items() for i, when in plan.items()}
         for shard in sorted(due, key=due.__getitem__):
-            try:
-                if due[shard] >= 0 and shard.is_copy() and not self._is_usable(shard):
-                    with FORKS.delayed(), suppress(Timeout), FileLock(shard.lock_file, timeout=0):
-                        if self._replanned or not self._fetch(shard, urgent=False):
-                            return
-            except Exception as error:
-                self._record_failure(shard, error)
-                return
+            if due[shard] >= 0 and shard.is_copy() and not self._is_usable(shard):
+                with _FORKS.delayed(), suppress(Timeout), FileLock(shard.lock_file, timeout=0):
+                    if self._replanned or not self._fetch(shard, urgent=False):
+                        return
 
     def _fetch(self, shard: Shard, urgent: bool) -> bool:
         """Returns False if there is no room. The caller holds the shard's lock."""
@@ -157,9 +180,12 @@ class Cache:
             count = counter.tell() + counter.write(b".")
         if count in self._known_to_fit:
             return True
-        arriving = {shard for folder in self._folders for shard in _being_fetched(folder)}
-        cached = {shard for folder in self._folders for shard in folder.shards_with(".json")} - arriving
-        cached = {shard for shard in cached if os.path.exists(shard.path) and shard.is_copy()}
+        arriving = self._shards_with(".part")
+        for shard in list(arriving):
+            with suppress(Timeout), FileLock(shard.lock_file, timeout=0):  # free, so its downloader was killed
+                shutil.rmtree(shard.staging, ignore_errors=True)
+                arriving.remove(shard)
+        cached = {s for s in self._shards_with(".json") - arriving if os.path.exists(s.path) and s.is_copy()}
         free = limit - sum(shard.peak_size for shard in {new} | arriving) - sum(shard.size for shard in cached)
         due = self._due.numpy()
         evictable = [shard for shard in cached if urgent or due[shard.slot] == math.inf]
@@ -174,6 +200,11 @@ class Cache:
         self._known_to_fit = range(count + 1, count + 1 + free // self._largest)
         return True
 
+    def _shards_with(self, suffix: str) -> set[Shard]:
+        """Those with such a work file. The cost follows what is cached, not what the index names."""
+        found = ((folder, int(path.stem)) for folder in self._folders for path in folder.work.glob(f"[0-9]*{suffix}"))
+        return {folder.shards[number] for folder, number in found if number < len(folder.shards)}
+
     def _record_failure(self, shard: Shard, error: Exception) -> None:
         if not (message := self._failure.numpy())[0]:
             text = f"Could not fetch {shard.name} of {shard.folder.source}. {type(error).__name__}: {error}"
@@ -185,16 +216,6 @@ class Cache:
         if (message := self._failure.numpy())[0]:
             text = message.tobytes().rstrip(b"\0").decode(errors="replace")
             raise RuntimeError(f"{text}\nThese datasets have stopped. Fix the cause and open them again.") from cause
-
-
-def _being_fetched(folder: Folder) -> set[Shard]:
-    """Also removes the partial downloads of killed processes."""
-    shards = folder.shards_with(".part")
-    for shard in list(shards):
-        with suppress(Timeout), FileLock(shard.lock_file, timeout=0):
-            shutil.rmtree(shard.staging, ignore_errors=True)
-            shards.remove(shard)
-    return shards
 
 
 def _eviction_order(shard: Shard, due: float, new: Shard) -> tuple[int, float]:

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import operator
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,7 +33,7 @@ class FolderDataset(Dataset[dict[str, Tensor]]):
         self._set: str | None = None
         self._warned_of_padding = False
         # At once where it costs no download, so that a mistake shows before the model is built.
-        if self.shard_sizes[0] and folder.remote is None and os.path.exists(folder.shards[0].path):
+        if self.shard_sizes[0] and folder.remote is None and folder.shards[0].is_sound():
             self._check_shard(0)
 
     def __len__(self) -> int:

@@ -6,6 +6,8 @@ import os
 import tempfile
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -41,6 +43,8 @@ class Folder:
             index = backend.download_index(self.remote) if self.remote else (local / INDEX).read_bytes()
         except (FileNotFoundError, NotADirectoryError) as error:
             raise FileNotFoundError(f"Expected an MDS folder, but there is no {self.source}/{INDEX}.") from error
+        except Exception as error:
+            raise RuntimeError(f"Could not read {self.source}/{INDEX}: {error!r}") from error
         entries = _parse_index(index, self.source)
         if self.remote:
             with FileLock(self.work / "index.lock", backend.download_timeout):
@@ -64,10 +68,8 @@ class Folder:
             (self.work / INDEX).write_bytes(index)
             os.replace(self.work / INDEX, self.local / INDEX)
 
-    def shards_with(self, suffix: str) -> set["Shard"]:
-        """Those with such a file in ``work``. Listing it costs by what is cached, not by what the index names."""
-        numbers = [int(path.stem) for path in self.work.glob(f"[0-9]*{suffix}")]
-        return {self.shards[number] for number in numbers if number < len(self.shards)}
+    def was_rewritten(self) -> bool:
+        return _file_times(self.source, INDEX)[:1] not in (self.index_mtime, [])
 
 
 class Shard:
@@ -88,8 +90,7 @@ class Shard:
 
     def is_copy(self) -> bool:
         """Whether the file can be fetched again. Only then may it be deleted or replaced."""
-        folder = self.folder
-        return bool(folder.remote or (self.entry["zip_data"] and (folder.local / self.source_name).exists()))
+        return bool(self.folder.remote or (self.entry["zip_data"] and (self.folder.local / self.source_name).exists()))
 
     def is_sound(self) -> bool:
         """Whether the file is there, undamaged and up to date. Raises for a damaged file that is not a copy."""
@@ -112,7 +113,7 @@ class Shard:
         folder.backend.download_shard(folder.source, self.entry, private)
         fetched = private / self.name
         self._check_against_index(fetched)
-        if not self.hashes and _file_times(folder.source, INDEX)[:1] != folder.index_mtime:
+        if not self.hashes and folder.was_rewritten():
             raise ValueError(f"Its {INDEX} was written again after it was opened, so old and new rows might mix.")
         # Backdated, so that even a write within the same clock tick changes the modification time.
         os.utime(fetched, (time.time(), time.time() - 1))
@@ -136,11 +137,21 @@ class Shard:
         folder, receipt = self.folder, _read_json(self.receipt)
         if not receipt or receipt.get(VERSION_KEY) != 1:
             return not folder.remote and not os.access(folder.local, os.W_OK)  # it cannot be unpacked again
-        if folder.index_mtime:
-            current = _file_times(folder.source, self.source_name) in (receipt["source"], [])
-        else:  # streaming cannot ask a URL for its age
-            current = receipt["fetched_at"] >= folder.opened_at
-        return bool(current and receipt["crc32"] == zlib.crc32(Path(self.path).read_bytes()))
+        if folder.was_rewritten() or (not folder.index_mtime and receipt.get("fetched_at", 0) < folder.opened_at):
+            return False  # streaming cannot ask a URL for its age, so only downloads since the opening count
+        current = _file_times(folder.source, self.source_name) in (receipt.get("source"), [])
+        return bool(current and receipt.get("crc32") == zlib.crc32(Path(self.path).read_bytes()))
+
+
+def while_growing(folder: str | Path, timeout: float, writer: str) -> Iterator[None]:
+    """Each turn of the caller's loop waits ``timeout`` seconds. Raises after one in which ``folder`` did not grow."""
+    before, after = None, 0
+    while after != before:
+        yield
+        before, after = after, -1
+        with suppress(FileNotFoundError):  # a file that was just renamed is progress too
+            after = sum(path.stat().st_size for path in Path(folder).rglob("*"))
+    raise TimeoutError(f"{writer} made no progress in {timeout:g} s. See `download_timeout`.")
 
 
 def _file_times(folder: str, name: str) -> list[int]:

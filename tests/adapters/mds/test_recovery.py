@@ -102,6 +102,12 @@ def test_a_remote_written_again_during_a_run_is_refused(tmp_path, local, hashes)
     rewrite(tmp_path / "cc", hashes=hashes)
     with pytest.raises(RuntimeError, match="hash differs" if hashes else "written again"):
         data[8]
+    if not hashes:  # nor may it read what a later job puts into the same cache
+        data = open_domains(local, ["cc"], remote=tmp_path)["cc"]
+        rewrite(tmp_path / "cc")
+        rows(open_domains(local, ["cc"], remote=tmp_path)["cc"])
+        with pytest.raises(RuntimeError, match="written again"):
+            data[8]
 
 
 @pytest.mark.parametrize("hashes", [None, ["sha1"]])
