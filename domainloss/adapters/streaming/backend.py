@@ -38,7 +38,7 @@ class StreamingBackend:
     def _download(self, remote: str, into: Path, action: Callable[[Any], object]) -> Any:
         """Streaming applies its timeout to some stores only, so this gives up on any download that stops growing."""
         # Later versions of streaming count attempts, not retries, and refuse 0.
-        options = vars(self) | {"download_retry": max(1, self.download_retry)}
+        options: dict[str, Any] = vars(self) | {"download_retry": max(1, self.download_retry)}
         stream = Stream(remote=remote, local=str(into), keep_zip=False, **options)
         try:
             with ThreadPool(1) as pool:  # unlike an executor's, its thread does not hold up the exit when it is stuck
