@@ -7,10 +7,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from domainloss._warnings import DomainLossWarning
-    from domainloss.data import EvalLoader, MixtureLoader
+    from domainloss.data import EvalLoader, MixtureLoader, Schedule
     from domainloss.kernels import linear_token_losses, token_losses
     from domainloss.metrics import DomainCrossEntropy, DomainResult, Report, RunningLoss
-    from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule, fit_target_loss
+    from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule, fit_target_loss, size_proportions
 
 __all__ = [
     "Decision",
@@ -25,8 +25,10 @@ __all__ = [
     "Report",
     "Rule",
     "RunningLoss",
+    "Schedule",
     "fit_target_loss",
     "linear_token_losses",
+    "size_proportions",
     "token_losses",
 ]
 

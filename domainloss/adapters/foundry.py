@@ -12,6 +12,6 @@ class DynamicMixing(composer.DynamicMixing):
     """``DynamicMixing`` with the arguments of ``ExcessLoss`` as ``rule``, and those of ``Guard`` as ``guard``."""
 
     def __init__(
-        self, rule: Mapping[str, Any], guard: Mapping[str, Any] | None = None, evaluator: str = "eval"
+        self, rule: Mapping[str, Any] | None = None, guard: Mapping[str, Any] | None = None, evaluator: str = "eval"
     ) -> None:
-        super().__init__(ExcessLoss(**rule), None if guard is None else Guard(**guard), evaluator)
+        super().__init__(None if rule is None else ExcessLoss(**rule), Guard(**guard or {}), evaluator)

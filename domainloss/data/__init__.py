@@ -2,5 +2,6 @@
 
 from domainloss.data.eval_loader import EvalLoader
 from domainloss.data.mixture_loader import MixtureLoader
+from domainloss.data.schedule import Schedule
 
-__all__ = ["EvalLoader", "MixtureLoader"]
+__all__ = ["EvalLoader", "MixtureLoader", "Schedule"]

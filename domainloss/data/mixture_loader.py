@@ -2,11 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from domainloss._checks import as_integer
 from domainloss._ranks import from_first_rank
 from domainloss.data.base import Collate, DomainDatasets, DomainLoader
+from domainloss.data.mixture import Mixture
+from domainloss.data.resume import LoaderState, Shares
+from domainloss.data.schedule import Schedule
 from domainloss.data.picker import ExhaustedError
 from domainloss.data.sampler import HOW_TO_RESUME, MixtureSampler
 
@@ -16,7 +20,7 @@ class MixtureLoader(DomainLoader):
 
     Args:
         datasets: A map-style dataset of dict samples for each domain.
-        proportions: Each domain's share of the samples. They are normalised.
+        proportions: Each domain's share, or a ``Schedule`` of them. They are normalised.
         batch_size: Samples per rank.
         seed: Picks the order within each domain. The same on all ranks.
         on_exhausted: What follows a domain's last sample: ``repeat`` shuffles it anew, ``drop`` gives its share to
@@ -24,6 +28,10 @@ class MixtureLoader(DomainLoader):
         domain_key: Where each batch gets its domain ids, which index ``.domains``.
         epoch_batches: The loader's length. Without it, the loader is endless.
         process_group: The ranks that share the data, if not all.
+        unit: What the proportions are shares of: ``samples``, or scored ``tokens``.
+        lengths: For ``tokens``, maps a name to its samples' counts. Other domains' means are estimated.
+        allow_changes: At a resume, go on with changed proportions and datasets. Otherwise the stored proportions win.
+        sample_key: Where each batch gets each row's index in its own dataset.
         dataloader_kwargs: Those of ``DataLoader``, such as ``num_workers`` and ``collate_fn``.
 
     Example:
@@ -38,7 +46,7 @@ class MixtureLoader(DomainLoader):
     def __init__(
         self,
         datasets: Mapping[str, Any],
-        proportions: Mapping[str, float] | Sequence[float],
+        proportions: Mapping[str, float] | Sequence[float] | Schedule,
         batch_size: int,
         seed: int = 0,
         on_exhausted: str = "repeat",
@@ -46,56 +54,66 @@ class MixtureLoader(DomainLoader):
         *,
         epoch_batches: int | None = None,
         process_group: Any = None,
+        unit: str = "samples",
+        lengths: Mapping[str, Any] | None = None,
+        allow_changes: bool = False,
+        sample_key: str | None = None,
         **dataloader_kwargs: Any,
     ) -> None:
         self._process_group, self._epoch_left_open = process_group, False
-        sampler = MixtureSampler(self, _ResumableDatasets(datasets, self), proportions, seed, on_exhausted)
+        joined = _ResumableDatasets(datasets, self)
+        self._mixture = Mixture(joined, proportions, seed, on_exhausted, unit, lengths)
+        self._allow_changes = allow_changes
         self.epoch_batches = None if epoch_batches is None else as_integer(epoch_batches, "`epoch_batches`", minimum=1)
-        collate = Collate(dataloader_kwargs.pop("collate_fn", None), domain_key)
-        super().__init__(sampler, batch_size, collate, **dataloader_kwargs)
+        collate = Collate(dataloader_kwargs.pop("collate_fn", None), domain_key, sample_key)
+        super().__init__(MixtureSampler(self, joined, self._mixture), batch_size, collate, **dataloader_kwargs)
 
     @property
     def proportions(self) -> dict[str, float]:
-        return dict(self.sampler.proportions)
+        """Those of the next batch. A domain that has been dropped has 0."""
+        return self._mixture.proportions()
 
     @property
     def passes(self) -> dict[str, float]:
         """How many times over each domain has been delivered, by all ranks together."""
-        counts = zip(self.domains, self.sampler.delivered.drawn, self.sampler.sizes, strict=True)
-        return {name: drawn / max(size, 1) for name, drawn, size in counts}
+        return self._mixture.passes(self.domains)
 
     def set_proportions(self, proportions: Mapping[str, float] | Sequence[float]) -> None:
-        """Use these from the very next batch. Every rank must call it, and the values of rank 0 win.
+        """Use these from the very next batch. Every rank must call it, and the values of rank 0 win."""
+        self._set_proportions(proportions, fitted=False)
 
-        All ranks raise a ``ValueError`` if their loaders differ in anything else that the order depends on.
-        """
-        sampler = self.sampler
-        order = {"seed": sampler.seed, "on_exhausted": sampler.on_exhausted, "shards": sampler.layouts}
-        order["samples drawn before the resume"] = sampler.resumed_at.drawn
-        self._check_ranks(batch_size=self.batch_size, drop_last=bool(self.drop_last), **order)
-        outcome: dict[str, float] | Exception
+    def _set_proportions(self, proportions: Mapping[str, float] | Sequence[float], *, fitted: bool) -> None:
+        """``fitted`` says that they are within the bounds that the last ones were fitted to."""
+        self.check_ranks()
+        outcome: Shares | Exception
         try:
-            outcome = sampler.checked(proportions)
+            if self._mixture.is_scheduled or isinstance(proportions, Schedule):
+                raise ValueError("A Schedule cannot be combined with `set_proportions`. Pass it as `proportions`.")
+            outcome = self._mixture.checked(proportions)
         except (TypeError, ValueError) as error:
             outcome = error  # raised after the collective, so that no rank is left waiting
         outcome = from_first_rank(outcome, self._process_group)
         if isinstance(outcome, Exception):
             raise outcome
-        if outcome != sampler.proportions:
-            sampler.set_proportions(outcome)
+        if outcome != self.proportions:
+            self._mixture.set_proportions(outcome, fitted=fitted)
+
+    def check_ranks(self) -> None:
+        """Call on every rank. All raise a ``ValueError`` if their loaders would not draw the same global batches."""
+        self._check_ranks(batch_size=self.batch_size, drop_last=bool(self.drop_last), **self._mixture.settings())
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, in builtins. It is the same on every rank."""
-        return self.sampler.state_dict()
+        return self._mixture.state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a stored position, with any number of workers, and of ranks at the same global batch size."""
-        self.sampler.load_state_dict(state)
+        self._mixture.resume(LoaderState.from_dict(state, self.sampler.global_batch_size), self._allow_changes)
         self._epoch_left_open = False
 
     def set_epoch(self, epoch: int) -> None:
         """Called by transformers' ``Trainer``. The order does not depend on it, but it reveals a resume."""
-        if epoch > 0 and not any(self.sampler.delivered.drawn):
+        if epoch > 0 and not any(self._mixture.delivered.drawn):
             raise RuntimeError(f"Training resumes in epoch {epoch}, but the loader is at its start. {HOW_TO_RESUME}")
 
     def __len__(self) -> int:
@@ -111,7 +129,7 @@ class MixtureLoader(DomainLoader):
         sampler.prefetched = deque()
         left_open, self._epoch_left_open = self._epoch_left_open, False
         if sampler.epoch_is_full():
-            sampler.batches_in_epoch = 0
+            self._mixture.batches_in_epoch = 0
             if left_open:
                 return
         if not sampler.next_batch():
@@ -125,16 +143,20 @@ class MixtureLoader(DomainLoader):
                 if sampler.stale:
                     sampler.stale -= 1
                     continue
-                sampler.delivered = prefetched.popleft()
-                sampler.batches_in_epoch += 1
+                self._mixture.delivered = prefetched.popleft()
+                self._mixture.batches_in_epoch += 1
                 yield batch
                 if sampler.prefetched is not prefetched:
                     break
             sampler.prefetched = deque()
 
+    def _continue_at_step(self, step: int) -> None:
+        """A ``Schedule`` follows the trainer's count, which differs if the run has changed loaders or reset it."""
+        self._mixture.delivered = replace(self._mixture.delivered, batches=step)
+
     def _continue_epoch_at(self, batches: int) -> None:
         """For a trainer that counts batches itself. If the epoch is full, the next ``iter()`` yields nothing."""
-        self.sampler.batches_in_epoch = batches
+        self._mixture.batches_in_epoch = batches
         self._epoch_left_open = True
 
 

@@ -1,22 +1,22 @@
 """Which domain each sample comes from: the one furthest behind its share, in integers, so that all ranks agree."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-ONE_SAMPLE = 1 << 52
 _NEVER = -(1 << 62)
 
 
 @dataclass(frozen=True)
 class Position:
-    """Per domain: the samples drawn, and how far it is behind its share, in units of 1 / ``ONE_SAMPLE``."""
+    """Per domain, the samples drawn and how far it is behind its share; and the batches that they made."""
 
     drawn: tuple[int, ...]
     deficits: tuple[int, ...]
+    batches: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,29 @@ class ExhaustedError(RuntimeError):
 
 
 class DomainPicker:
-    def __init__(self, proportions: Mapping[str, float], sizes: Sequence[int], on_exhausted: str) -> None:
-        self._proportions, self._sizes, self._on_exhausted = proportions, sizes, on_exhausted
+    """Draws at fixed shares of the samples.
+
+    Args:
+        cost: Given a domain and a sample's number, how many of that domain's average samples it counts as.
+        limits: The most samples to draw from each domain.
+    """
+
+    def __init__(
+        self,
+        proportions: Mapping[str, float],
+        sizes: Sequence[int],
+        on_exhausted: str,
+        cost: Callable[[int, int], float] | None = None,
+        limits: Sequence[float] | None = None,
+    ) -> None:
+        self.proportions, self._sizes, self._on_exhausted = proportions, sizes, on_exhausted
+        self._cost, self._limits = cost, limits
+        # The unit of the deficits, and so part of the stored state. A long sample needs room in 64 bits.
+        self._one_sample = 1 << (52 if cost is None else 36)
         self._weights: dict[tuple[int, ...], NDArray[np.int64]] = {}
 
     def draw(self, start: Position, count: int) -> Draws:
-        """The next ``count`` samples, or as many as there are."""
+        """The next batch of ``count`` samples, or as many as there are."""
         drawn, deficits = list(start.drawn), np.array(start.deficits, dtype=np.int64)
         domains: list[int] = []
         numbers: list[int] = []
@@ -50,30 +67,45 @@ class DomainPicker:
             behind = np.where(weights > 0, deficits, _NEVER)
             while len(domains) < count:
                 behind += weights
-                domain = int(behind.argmax())
+                domain = due = int(behind.argmax())
+                if self._limits is not None and drawn[due] >= self._limits[due]:
+                    domain = self._next_within_limits(behind, drawn)
                 if self._on_exhausted == "raise" and drawn[domain] >= self._sizes[domain]:
                     raise ExhaustedError(
-                        f"Domain {list(self._proportions)[domain]!r} is exhausted: all its {drawn[domain]} samples "
+                        f"Domain {list(self.proportions)[domain]!r} is exhausted: all its {drawn[domain]} samples "
                         "are used. Lower its share, or set `on_exhausted` to 'repeat' or 'drop'."
                     )
-                behind[domain] -= ONE_SAMPLE
+                cost = 1 if self._cost is None else self._cost(domain, drawn[domain])
+                if cost != 1:
+                    behind += (weights * (cost - 1)).astype(np.int64)
+                behind[due] -= round(cost * self._one_sample)
                 domains.append(domain)
                 numbers.append(drawn[domain])
                 drawn[domain] += 1
                 if self._on_exhausted == "drop" and drawn[domain] == self._sizes[domain]:
                     break
             deficits = np.where(weights > 0, behind, deficits)
-        return Draws(domains, numbers, Position(tuple(drawn), tuple(deficits.tolist())))
+        return Draws(domains, numbers, Position(tuple(drawn), tuple(deficits.tolist()), start.batches + 1))
+
+    def _next_within_limits(self, behind: NDArray[np.int64], drawn: list[int]) -> int:
+        """Shares that fit the limits can still round to a sample too many. Another domain in use stands in for it."""
+        assert self._limits is not None
+        counts = np.array(drawn)
+        usable = (counts < self._limits) & ((behind > _NEVER) | (counts > 0))
+        usable &= (counts < self._sizes) | (self._on_exhausted == "repeat")
+        if not usable.any():
+            raise ExhaustedError("Every domain in use has reached its `max_passes`. Train less, or raise that.")
+        return int(np.flatnonzero(usable)[behind[usable].argmax()])
 
     def _live_weights(self, drawn: Sequence[int]) -> NDArray[np.int64]:
-        """Integer shares that sum to ``ONE_SAMPLE``, or all zero when no domain is left."""
+        """Integer shares that sum to one sample, or all zero when no domain is left."""
         dropped = tuple(i for i, size in enumerate(self._sizes) if self._on_exhausted == "drop" and drawn[i] >= size)
         if dropped not in self._weights:
-            shares = np.array(list(self._proportions.values()))
+            shares = np.array(list(self.proportions.values()))
             shares[list(dropped)] = 0
             weights = np.zeros(len(shares), dtype=np.int64)
             if total := math.fsum(shares):
-                weights = np.rint(shares / total * ONE_SAMPLE).astype(np.int64)
-                weights[weights.argmax()] += ONE_SAMPLE - weights.sum()
+                weights = np.rint(shares / total * self._one_sample).astype(np.int64)
+                weights[weights.argmax()] += self._one_sample - weights.sum()
             self._weights = {dropped: weights}
         return self._weights[dropped]

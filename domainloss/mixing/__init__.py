@@ -3,6 +3,7 @@
 from domainloss.mixing.guard import Guard
 from domainloss.mixing.mixer import Decision, Mixer
 from domainloss.mixing.rules import ExcessLoss, Rule
+from domainloss.mixing.sizes import size_proportions
 from domainloss.mixing.targets import fit_target_loss
 
-__all__ = ["Decision", "ExcessLoss", "Guard", "Mixer", "Rule", "fit_target_loss"]
+__all__ = ["Decision", "ExcessLoss", "Guard", "Mixer", "Rule", "fit_target_loss", "size_proportions"]

@@ -2,20 +2,23 @@
 
 import bisect
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from domainloss._checks import as_finite, as_float, as_integer, listed
 from domainloss._warnings import warn
-from domainloss.domains import normalised
+from domainloss.domains import Domains, normalised
 from domainloss.metrics import DomainResult
 
 Vector = NDArray[np.float64]
 
 TOLERANCE = 1e-13
+_DEFAULTS = {"floor": 0.0, "cap": 1.0, "max_passes": math.inf}
 
 
 @dataclass(frozen=True)
@@ -32,47 +35,87 @@ class Guard:
     Args:
         min_tokens: A domain with fewer scored tokens keeps its share.
         max_stderr: A domain with a wider standard error, or with none, keeps its share.
-        floor: The least share of any domain.
-        cap: The greatest share of any domain.
+        floor: The least share of a domain.
+        cap: The greatest share of a domain.
         max_ratio: The most that one update multiplies or divides a share by. ``None`` sets no limit.
+        max_passes: How often a domain may have been read by the run's end. It comes before ``floor`` and ``max_ratio``.
+
+    ``floor``, ``cap`` and ``max_passes`` may each map names to values. Other domains keep the default.
     """
 
     min_tokens: int = 1
     max_stderr: float | None = None
-    floor: float = 0.0
-    cap: float = 1.0
+    floor: float | Mapping[str, float] = 0.0
+    cap: float | Mapping[str, float] = 1.0
     max_ratio: float | None = 4.0
+    max_passes: float | Mapping[str, float] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         as_integer(self.min_tokens, "`min_tokens`", minimum=0)
         if self.max_stderr is not None:
             as_finite(self.max_stderr, "`max_stderr`", low=0)
-        as_finite(self.cap, "`cap`", low=0, high=1)
-        as_finite(self.floor, "`floor`", low=0, high=self.cap)
+        named: list[str] = []
+        for setting in _DEFAULTS:
+            if isinstance(value := getattr(self, setting), Mapping):
+                object.__setattr__(self, setting, dict(value))
+                named += value
+        for name in [None, *named]:
+            of = "" if name is None else f" of {name!r}"
+            cap = as_finite(_value(self, "cap", name), f"`cap`{of}", low=0, high=1)
+            as_finite(_value(self, "floor", name), f"`floor`{of}", low=0, high=cap)
+            if not (passes := as_float(_value(self, "max_passes", name), f"`max_passes`{of}")) >= 0:
+                raise ValueError(f"Expected `max_passes`{of} to be at least 0, but got {passes}.")
         if self.max_ratio is not None:
             as_finite(as_float(self.max_ratio, "`max_ratio`"), "`max_ratio` (None for no limit)", low=1)
 
 
-def within_bounds(guard: Guard, proportions: Mapping[str, float], what: str) -> dict[str, float]:
+def _value(guard: Guard, setting: str, name: str | None) -> Any:
+    value = getattr(guard, setting)
+    if isinstance(value, Mapping):
+        return value.get(name, _DEFAULTS[setting])
+    return math.inf if value is None and setting == "max_passes" else value
+
+
+def per_domain(guard: Guard, setting: str, names: Iterable[str]) -> Vector:
+    return np.array([float(_value(guard, setting, name)) for name in names])
+
+
+def check_names(guard: Guard, domains: Domains) -> None:
+    for setting in _DEFAULTS:
+        for name in value if isinstance(value := getattr(guard, setting), Mapping) else ():
+            domains.id_of(name, f"`{setting}`")
+
+
+def bounds(guard: Guard, names: Collection[str], max_shares: Mapping[str, float]) -> tuple[Vector, Vector]:
+    """The least and the greatest share of each domain."""
+    high = np.minimum(per_domain(guard, "cap", names), [max_shares.get(name, 1.0) for name in names])
+    return np.minimum(per_domain(guard, "floor", names), high), high
+
+
+def within_bounds(guard: Guard, proportions: Mapping[str, float], max_shares: Mapping[str, float]) -> dict[str, float]:
     """Raise for a share outside floor and cap. One that is outside by rounding alone is put on the bound."""
-    for name, share in proportions.items():
-        if not guard.floor - TOLERANCE <= share <= guard.cap + TOLERANCE:
+    low, high = bounds(guard, proportions, max_shares)[0], per_domain(guard, "cap", proportions)
+    for (name, share), floor, cap in zip(proportions.items(), low, high, strict=True):
+        if not floor - TOLERANCE <= share <= cap + TOLERANCE:
             raise ValueError(
-                f"Expected {what}[{name!r}] to be between the guard's floor {guard.floor} and cap {guard.cap}, but "
-                f"it is {share} of the total."
+                f"Expected `proportions`[{name!r}] to be between the guard's floor {floor} and cap {cap}, but it is "
+                f"{share} of the total."
             )
-    return {name: float(min(max(share, guard.floor), guard.cap)) for name, share in proportions.items()}
+    return dict(zip(proportions, np.clip(list(proportions.values()), low, high).tolist(), strict=True))
 
 
-def moved_inside(guard: Guard, proportions: Mapping[str, float]) -> dict[str, float]:
-    """For a resume under a tighter guard: the nearest proportions within floor and cap, with a warning if any moved."""
+def moved_inside(guard: Guard, proportions: Mapping[str, float], max_shares: Mapping[str, float]) -> dict[str, float]:
+    """The nearest proportions within floor and cap, with a warning if any moved."""
     shares = normalised(proportions)
-    if all(guard.floor - TOLERANCE <= share <= guard.cap + TOLERANCE for share in shares.values()):
+    (low, high), current = bounds(guard, shares, max_shares), np.array(list(shares.values()))
+    outside = (current < low - TOLERANCE) | (current > per_domain(guard, "cap", shares) + TOLERANCE)
+    if not outside.any():
         return shares
-    wanted = {name: max(share, 1e-300) for name, share in shares.items()}  # so that a share of 0 can grow
-    moved, limited = limit(replace(guard, max_ratio=None), shares, wanted)
-    changes = [f"{name} from {shares[name]:.4g} to {moved[name]:.4g}" for name in limited]
-    warn(f"The run resumes with shares outside the guard's floor and cap, so they move: {listed(changes)}.")
+    if not math.fsum(low) - TOLERANCE <= 1 <= math.fsum(high) + TOLERANCE:
+        raise ValueError(f"No proportions fit the guard: its floors sum to {low.sum():g} and its caps to {high.sum():g}.")
+    moved = dict(zip(shares, fill(np.maximum(current, 1e-300), low, high, 1).tolist(), strict=True))  # so that 0 can grow
+    changes = [f"{name} from {shares[name]:.4g} to {moved[name]:.4g}" for name in compress(shares, outside)]
+    warn(f"Shares outside the guard's floor and cap are moved inside: {listed(changes)}.")
     return moved
 
 
@@ -94,19 +137,25 @@ def hold(guard: Guard, result: DomainResult) -> Hold | None:
 
 
 def limit(
-    guard: Guard, proportions: Mapping[str, float], proposal: Mapping[str, float]
+    guard: Guard, proportions: Mapping[str, float], proposal: Mapping[str, float], max_shares: Mapping[str, float]
 ) -> tuple[dict[str, float], dict[str, str]]:
     """The new shares of the domains in ``proportions``, with the same total, and why any stopped at a bound."""
     current = np.array(list(proportions.values()))
     wanted = np.array([proposal[name] for name in proportions])
     share = math.fsum(current)
-    low, high = np.full_like(current, guard.floor), np.full_like(current, guard.cap)
+    floor, cap = low, high = bounds(guard, proportions, max_shares)
     if guard.max_ratio is not None:
-        low, high = np.maximum(low, current / guard.max_ratio), np.minimum(high, current * guard.max_ratio)
+        low, high = np.clip(current / guard.max_ratio, floor, cap), np.clip(current * guard.max_ratio, floor, cap)
+    # A share that has to be cut goes to the others, past `max_ratio` if need be. With no room there, it stays.
+    for wider in (np.where(current > 0, cap, high), np.maximum(cap, current)):
+        if math.fsum(high) < share - TOLERANCE:
+            high = wider
+    if math.fsum(low) > share + TOLERANCE:
+        low = np.minimum(low, current)
 
-    shares = _fill(wanted, low, high, share)
+    shares = fill(wanted, low, high, share)
     if (zero := wanted == 0).any() and math.fsum([*high[~zero], *low[zero]]) < share:
-        shares[zero] = _fill(current[zero], low[zero], high[zero], share - math.fsum(high[~zero]))
+        shares[zero] = fill(current[zero], low[zero], high[zero], share - math.fsum(high[~zero]))
 
     relative = wanted / wanted.max()
     limited = {}
@@ -114,13 +163,15 @@ def limit(
         proportions, shares, share * relative / relative.sum(), low, high, strict=True
     ):
         if new in (least, most) and not math.isclose(new, free, rel_tol=1e-9):
-            setting = "cap" if new == guard.cap else "floor" if 0 < new == guard.floor else "max_ratio"
-            if getattr(guard, setting) is not None:
-                limited[name] = f"{setting} is {getattr(guard, setting)}; the rule proposed {free:.2%}"
+            settings = {"cap": _value(guard, "cap", name), "floor": _value(guard, "floor", name) or None}
+            settings["the most that max_passes allows"] = max_shares.get(name)
+            setting = next((key for key, value in settings.items() if value == new), "max_ratio")
+            if (value := settings.get(setting, guard.max_ratio)) is not None:
+                limited[name] = f"{setting} is {value}; the rule proposed {free:.2%}"
     return dict(zip(proportions, shares.tolist(), strict=True)), limited
 
 
-def _fill(weights: Vector, low: Vector, high: Vector, total: float) -> Vector:
+def fill(weights: Vector, low: Vector, high: Vector, total: float) -> Vector:
     """``clip(factor * weights, low, high)`` at the factor where it sums to ``total``, or as near as any factor gets.
 
     The sum is piecewise linear in the factor, so find the piece and solve it. Factors are logarithms here, because a

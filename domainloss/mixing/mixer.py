@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, SupportsFloat
 
-from domainloss._checks import VERSION_KEY, as_float, as_integer, check_same_names, check_stored, listed
+from domainloss._checks import VERSION_KEY, as_finite, as_float, as_integer, check_same_names, check_stored, listed
 from domainloss._warnings import Backoff, warn
 from domainloss.domains import Domains, by_name, normalised
 from domainloss.metrics import DomainResult, Report
 from domainloss.metrics.no_data import NO_DATA
-from domainloss.mixing.guard import Guard, Hold, hold, limit, moved_inside, within_bounds
+from domainloss.mixing.guard import TOLERANCE, Guard, Hold, check_names, hold, limit, moved_inside, within_bounds
 from domainloss.mixing.rules import Rule, targets_of
 
 _CLIMB_UPDATES = 10
@@ -49,11 +49,13 @@ class Mixer:
     def __init__(self, proportions: Mapping[str, float], rule: Rule, guard: Guard | None = None) -> None:
         if not isinstance(proportions, Mapping):
             raise TypeError(f"Expected `proportions` to be a mapping from name to share, but got {proportions!r}.")
-        self.rule, self.guard = rule, check_rule_and_guard(rule, guard)
+        self.rule, self.guard = check_rule(rule), check_guard(guard)
         self._domains = Domains(proportions, "`proportions`")
         if hasattr(rule, "_check_domains"):
             rule._check_domains(self._domains.names)
+        check_names(self.guard, self._domains)
         self._updates = 0
+        self._max_shares: dict[str, float] = {}
         self._climbs: dict[str, _Climb] = {}
         self._backoff = Backoff()
         self.proportions = proportions
@@ -65,15 +67,29 @@ class Mixer:
     @proportions.setter
     def proportions(self, proportions: Mapping[str, float]) -> None:
         shares = normalised(by_name(proportions, self._domains.names, "`proportions`"))
-        self._proportions = within_bounds(self.guard, shares, "`proportions`")
+        self._proportions = within_bounds(self.guard, shares, self._max_shares)
 
-    def update(self, report: Report | Mapping[str, SupportsFloat | None], *, step: int | None = None) -> Decision:
+    def update(
+        self,
+        report: Report | Mapping[str, SupportsFloat | None],
+        *,
+        step: int | None = None,
+        max_shares: Mapping[str, float] | None = None,
+    ) -> Decision:
         """Hold, propose and limit. In a mapping of losses, ``None`` or a missing name is no data.
 
-        ``step`` goes to the rule's ``observe``. By default it is the number of updates, this one included.
+        Args:
+            report: A ``Report``, or a mapping from name to loss.
+            step: Goes to the rule's ``observe``. By default, the number of updates, this one included.
+            max_shares: Caps for this update, which come before ``floor`` and ``max_ratio``. A held share is not cut.
         """
         step = self._updates + 1 if step is None else as_integer(step, "`step`", minimum=0)
         results = self._from_report(report) if isinstance(report, Report) else self._from_losses(report)
+        if max_shares is None and self.guard.max_passes is not None:
+            self._backoff.warn("max_passes", "A Mixer cannot apply `max_passes` alone: pass `max_shares` to `update`.")
+        for name in max_shares or ():
+            self._domains.id_of(name, "`max_shares`")
+        self._max_shares = {n: as_finite(cap, f"`max_shares`[{n!r}]", low=0) for n, cap in (max_shares or {}).items()}
         self._updates += 1
         if hasattr(self.rule, "observe"):
             self.rule.observe(report if isinstance(report, Report) else results, step)
@@ -85,11 +101,19 @@ class Mixer:
         free = {name: self._proportions[name] for name in losses}
         limited: dict[str, str] = {}
         self._warn_held(holds)
-        if len(free) > 1 and any(free.values()) and (proposal := self._propose(free, losses)):
-            shares, limited = limit(self.guard, free, proposal)
-            self._watch_climbs(shares, losses)
-            self._proportions.update(shares)
+        if len(free) > 1 and any(free.values()):
+            proposal = self._propose(free, losses)
+            if proposal or self._above_max_shares():
+                shares, limited = limit(self.guard, free, proposal or free, self._max_shares)
+                self._watch_climbs(shares, losses)
+                self._proportions.update(shares)
+        if above := self._above_max_shares():
+            message = f"The shares of {listed(above)} stay above their caps: they are held, or no other has room."
+            self._backoff.warn("max_shares", message)
         return Decision(self.proportions, {name: why.reason for name, why in holds.items()}, limited)
+
+    def _above_max_shares(self) -> list[str]:
+        return [name for name, cap in self._max_shares.items() if self._proportions[name] > cap + TOLERANCE]
 
     def state_dict(self) -> dict[str, Any]:
         """With the rule's own state, if it has one. The keys are the same whatever the state holds."""
@@ -98,6 +122,7 @@ class Mixer:
     def _state_with(self, proportions: Mapping[str, float]) -> dict[str, Any]:
         history = {
             "updates": self._updates,
+            "max_shares": dict(self._max_shares),
             "climbs": {name: asdict(climb) for name, climb in self._climbs.items()},
             "rule": copy.deepcopy(self.rule.state_dict()) if hasattr(self.rule, "state_dict") else None,
         }
@@ -108,21 +133,28 @@ class Mixer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A share outside the guard's floor and cap is moved inside, with a warning."""
+        self._proportions = moved_inside(self.guard, self._load_history(state), self._max_shares)
+
+    def _load_history(self, state: Mapping[str, Any], *, same_domains: bool = True) -> dict[str, float]:
+        """Load all but the proportions, and return those."""
         check_stored(state, "a mixer state", "proportions", version=2)
-        check_same_names(state["proportions"], self._domains.names, "the mixer state")
+        if same_domains:
+            check_same_names(state["proportions"], self._domains.names, "the mixer state")
         shares = dict(state["proportions"])
-        history: Any = {"updates": 0, "climbs": state.get("climbs", {}), "rule": None}  # as much as version 1 has
+        # As much as version 1 has.
+        history: Any = {"updates": 0, "climbs": state.get("climbs", {}), "max_shares": {}, "rule": None}
         for name, value in shares.items():
             if isinstance(value, tuple | list):
                 shares[name], history = value
-        climbs = {name: _Climb(**climb) for name, climb in history["climbs"].items()}
-        shares = moved_inside(self.guard, shares)
+        shares = normalised(shares)
         if history["rule"] is not None:
             if hasattr(self.rule, "load_state_dict"):
                 self.rule.load_state_dict(copy.deepcopy(history["rule"]))
             else:
                 warn(f"The stored rule's state is dropped: {type(self.rule).__name__} has no `load_state_dict`.")
-        self.proportions, self._climbs, self._updates = shares, climbs, history["updates"]
+        self._climbs = {name: _Climb(**climb) for name, climb in history["climbs"].items() if same_domains}
+        self._updates, self._max_shares = history["updates"], dict(history["max_shares"] if same_domains else {})
+        return {name: shares.get(name, 0.0) for name in self._domains.names}
 
     def _from_report(self, report: Report) -> dict[str, DomainResult]:
         names = self._domains.names
@@ -189,10 +221,14 @@ class Mixer:
                 )
 
 
-def check_rule_and_guard(rule: Rule, guard: Guard | None) -> Guard:
-    """Returns the guard, or the default one for ``None``."""
+def check_rule(rule: Rule) -> Rule:
     if isinstance(rule, type) or not callable(getattr(rule, "propose", None)):
         raise TypeError(f"Expected `rule` to have a method `propose`, as ExcessLoss(...) has, but got {rule!r}.")
+    return rule
+
+
+def check_guard(guard: Guard | None) -> Guard:
+    """Returns the guard, or the default one for ``None``."""
     if guard is not None and not isinstance(guard, Guard):
         raise TypeError(f"Expected `guard` to be a Guard, but got {guard!r}.")
     return guard or Guard()

@@ -16,7 +16,7 @@ class Rule(Protocol):
         """Non-negative weights, on any scale, for the domains that are not held. Their losses are all finite."""
 
 
-def targets_of(rule: Rule) -> Mapping[str, float]:
+def targets_of(rule: Rule | None) -> Mapping[str, float]:
     targets = getattr(rule, "target_loss", None)
     return targets if isinstance(targets, Mapping) else {}
 

@@ -1,15 +1,22 @@
-"""Keeps a loader's proportions and a mixer in step: one update per eval, and one state for a checkpoint."""
+"""Keeps a loader's proportions within a guard, and in step with a mixer: one update per eval, and one stored state."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from domainloss.domains import normalised
+from domainloss._warnings import warn
+from domainloss.data import MixtureLoader, Schedule
+from domainloss.data.resume import Shares
+from domainloss.domains import Domains, normalised
 from domainloss.metrics import Report
 from domainloss.mixing import Decision, Guard, Mixer, Rule
-from domainloss.mixing.guard import moved_inside
-from domainloss.mixing.mixer import check_rule_and_guard
+from domainloss.mixing.guard import check_names, moved_inside, per_domain, within_bounds
+from domainloss.mixing.mixer import check_guard, check_rule
 from domainloss.mixing.rules import targets_of
 from domainloss.training import log_keys
+from domainloss.training.pass_budget import PassBudget
+
+
+_BOUNDS = ("floor", "cap", "max_passes")
 
 
 class Loader(Protocol):
@@ -20,52 +27,105 @@ class Loader(Protocol):
 
 
 class Controller:
-    """The adapter says which evals count. Of those, only the first at each step updates the proportions."""
+    """The adapter says which evals count. Of those, only the first at each step updates the proportions.
 
-    def __init__(self, rule: Rule, guard: Guard | None = None) -> None:
-        self.rule, self.guard = rule, check_rule_and_guard(rule, guard)
+    With no rule, the guard's bounds apply to the loader's own proportions, fixed or scheduled.
+    """
+
+    def __init__(self, rule: Rule | None, guard: Guard | None = None) -> None:
+        self.rule, self.guard = None if rule is None else check_rule(rule), check_guard(guard)
+        if rule is None and self.guard != Guard(**{key: getattr(self.guard, key) for key in _BOUNDS}):
+            warn("With no rule there are no updates, so `min_tokens`, `max_stderr` and `max_ratio` have no effect.")
         self.last_decision: Decision | None = None
         self.loader: Loader | None = None
         self.mixer: Mixer | None = None
+        self._budget: PassBudget | None = None
         self._loaded: Mapping[str, Any] | None = None  # a mixer's state, until there is a loader to give it to
         self._updated_at: int | None = None
 
-    def start(self, loader: Loader, step: int, mixer: Mixer | None = None, *, restore: bool = True) -> None:
-        """Call on every rank before each stretch of training, once a checkpoint is loaded. ``step`` is 0 at first.
+    def start(
+        self, loader: Loader, step: int, total_steps: int | None = None, *, restore: bool = True
+    ) -> None:
+        """Call on every rank before each stretch of training, once a checkpoint is loaded.
 
-        Without ``restore``, the loader's proportions win over the checkpoint's.
+        Args:
+            loader: A ``MixtureLoader``, or anything with its two members for proportions.
+            step: The steps that have been trained.
+            total_steps: The step at which the run ends. ``max_passes`` needs it.
+            restore: Whether the checkpoint's proportions win over the loader's.
         """
-        if mixer is None and loader is self.loader:
-            mixer = self.mixer
-        if mixer is None:
-            mixer = Mixer(dict.fromkeys(loader.proportions, 1.0), self.rule, self.guard)
-        self.loader, self.mixer = loader, mixer
-        if self._loaded is not None:
-            mixer.load_state_dict(self._loaded)
-        if self._loaded is None or not restore:
-            mixer.proportions = moved_inside(self.guard, loader.proportions) if step else loader.proportions
-        self._loaded = None
+        mixture = loader._mixture if isinstance(loader, MixtureLoader) else None
+        if mixture is None and (self.rule is None or self.guard.max_passes is not None):
+            raise TypeError("Mixing with `max_passes`, or with no rule, needs a MixtureLoader to train on.")
+        if self.guard.max_passes is not None and total_steps is None:
+            raise ValueError("The guard's `max_passes` needs the run's length. Give that in batches or steps.")
+        if mixture and self.rule is not None and mixture.is_scheduled:
+            raise ValueError("A Schedule cannot be combined with a rule. Pass `rule=None`, or fixed proportions.")
+        names = list(loader.proportions)
+        check_names(self.guard, Domains(names))
+        self.loader, self._budget = loader, None
         if self._updated_at is not None and self._updated_at > step:
             self._updated_at = None  # the trainer's clock was reset
-        if mixer.proportions != normalised(loader.proportions):
-            loader.set_proportions(mixer.proportions)
+        if self.rule is not None:
+            self._start_mixer(self.rule, loader, step, restore, bool(mixture and mixture.reconfigured))
+        if mixture is None:
+            if (moved := moved_inside(self.guard, loader.proportions, {})) != normalised(loader.proportions):
+                loader.set_proportions(moved)
+            return
+        mixture.reconfigured = False
+        if self.guard.max_passes is not None and total_steps is not None and isinstance(loader, MixtureLoader):
+            self._budget = PassBudget(mixture, self.guard, total_steps, loader.sampler.global_batch_size)
+        mixture.set_limits(self._budget.limits.tolist() if self._budget else None)
+        # Fitting the same proportions to the same bounds again would round otherwise than the unbroken run did.
+        limits = [per_domain(self.guard, key, names).tolist() for key in _BOUNDS]
+        mixture.fit_once([limits, self._budget and total_steps], lambda asked: self._fitted(asked, step))
+
+    def _start_mixer(self, rule: Rule, loader: Loader, step: int, restore: bool, reconfigured: bool) -> None:
+        proportions = normalised(loader.proportions)
+        if step == 0 and self._loaded is None:
+            within_bounds(self.guard, proportions, self._dropped())
+        if self.mixer is None or list(self.mixer.proportions) != list(proportions):
+            self.mixer = Mixer(proportions, rule)
+        self.mixer.rule, self.mixer.guard = rule, self.guard
+        if self._loaded is not None:
+            stored, self._loaded = self.mixer._load_history(self._loaded, same_domains=not reconfigured), None
+            if restore and not reconfigured:
+                loader.set_proportions(stored)
+
+    def _fitted(self, asked: Shares, step: int) -> Shares:
+        dropped = self._dropped()
+        if isinstance(asked, Schedule):
+            phases = {start: moved_inside(self.guard, phase, dropped) for start, phase in asked.phases.items()}
+            asked = Schedule(phases, asked.ramp)
+        else:
+            asked = moved_inside(self.guard, asked, dropped)
+        return self._budget.cut(asked, step) if self._budget else asked
+
+    def _dropped(self) -> dict[str, float]:
+        """A cap of 0 for each domain that the loader can no longer draw from."""
+        return dict.fromkeys(self.loader._mixture.dropped() if isinstance(self.loader, MixtureLoader) else (), 0.0)
 
     def update(self, report: Report, step: int) -> dict[str, float]:
         """Follow an eval, on every rank. Returns the values to log, if there was an update."""
 
-        def decide(proportions: dict[str, float]) -> Mapping[str, float]:
-            assert self.mixer is not None
-            self.mixer.proportions = proportions  # someone else may have set the loader's meanwhile
-            self.last_decision = self.mixer.update(report, step=step)
+        def decide(mixer: Mixer) -> Mapping[str, float]:
+            self.last_decision = mixer.update(report, step=step, max_shares=mixer._max_shares)
             return self.last_decision.proportions
 
         return self.log_values() if self.update_with(decide, step) else {}
 
-    def update_with(self, decide: Callable[[dict[str, float]], Mapping[str, float]], step: int) -> bool:
+    def update_with(self, decide: Callable[[Mixer], Mapping[str, float]], step: int) -> bool:
         """As ``update``, for an adapter whose users can replace the decision."""
-        if self.loader is None or step == self._updated_at:
+        if self.loader is None or self.mixer is None or step == self._updated_at:
             return False
-        self.loader.set_proportions(decide(self.loader.proportions))
+        # The loader may have dropped a domain meanwhile, or someone else may have set its proportions.
+        proportions = self.mixer._proportions = normalised(self.loader.proportions)
+        self.mixer._max_shares = (self._budget.max_shares(proportions, step) if self._budget else {}) | self._dropped()
+        decided = decide(self.mixer)
+        if isinstance(self.loader, MixtureLoader):
+            self.loader._set_proportions(decided, fitted=True)
+        else:
+            self.loader.set_proportions(decided)
         self._updated_at = step
         return True
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 # Composer and LLM-Shearing log `metrics/{label}/{domain}_{suffix}`.
 LOSS, TOKENS, RUNNING_LOSS, WEIGHT = "LanguageCrossEntropy", "tokens", "running_loss", "weight"
+TOKEN_SHARE, PASSES = "token_share", "passes"
 # Each update of the proportions logs `mixing/{domain}_{kind}`.
 MIXING_KINDS = ("proportion", "held", "limited", "target")
 MIXING_STEP = "mixing/batch"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from composer import Callback, Logger, State, Trainer
+from composer import Callback, Logger, State, TimeUnit, Trainer
 from composer.utils import reproducibility
 
 from domainloss._checks import listed
@@ -36,6 +36,7 @@ class DomainCallback(Callback):
             state.dataset_resumption["train"] = True
             if state.dataloader_len is not None:
                 loader.epoch_batches = int(state.dataloader_len)  # `train_subset_num_batches` ends epochs too
+            loader._continue_at_step(int(state.timestamp.batch))
             loader._continue_epoch_at(int(state.timestamp.batch_in_epoch))
         # In mid-epoch, Composer restores a checkpoint's random state only if it skips batches.
         trainer = calling_trainer(Trainer, lambda caller: caller.state is state)
@@ -95,6 +96,18 @@ class DomainCallback(Callback):
 
 def _ours(state: State) -> list[DomainCallback]:
     return [callback for callback in state.callbacks if isinstance(callback, DomainCallback)]
+
+
+def total_steps(state: State) -> int | None:
+    """The step at which this fit ends, unless that depends on how the model's data counts tokens."""
+    duration, now, loader = state.max_duration, state.timestamp, state.train_dataloader
+    if duration is None or not isinstance(loader, MixtureLoader):
+        return None
+    if duration.unit == TimeUnit.SAMPLE:
+        return int(now.batch) - (int(now.sample) - duration.value) // loader.sampler.global_batch_size
+    if duration.unit == TimeUnit.EPOCH and loader.epoch_batches:
+        return int(now.batch) + (duration.value - int(now.epoch)) * loader.epoch_batches - int(now.batch_in_epoch)
+    return duration.value if duration.unit == TimeUnit.BATCH else None
 
 
 def unwrapped_model(state: State) -> object:

@@ -1,11 +1,12 @@
 """A guarded update of the train loader's proportions after each eval."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from composer import Logger, State
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
-from domainloss.adapters.composer.base import DomainCallback
+from domainloss.adapters.composer.base import DomainCallback, total_steps
 from domainloss.adapters.composer.monitor import DomainLossMonitor
 from domainloss.mixing import Decision, Guard, Rule
 from domainloss.training import log_keys
@@ -16,7 +17,8 @@ class DynamicMixing(DomainCallback):
     """Moves the proportions of a ``MixtureLoader`` once per scheduled eval, by a ``DomainLossMonitor``'s report.
 
     Args:
-        rule: Proposes the new proportions, such as ``ExcessLoss(target_loss)``.
+        rule: Proposes the new proportions, such as ``ExcessLoss(target_loss)``. With none, the guard's bounds and
+            ``max_passes`` apply to the loader's fixed or scheduled proportions.
         guard: Holds and limits them. By default, ``Guard()``.
         evaluator: The label of the evaluator to follow.
 
@@ -24,34 +26,44 @@ class DynamicMixing(DomainCallback):
         last_decision: The latest ``Decision``, or ``None`` before the first in this process.
     """
 
-    def __init__(self, rule: Rule, guard: Guard | None = None, evaluator: str = "eval") -> None:
+    def __init__(self, rule: Rule | None = None, guard: Guard | None = None, evaluator: str = "eval") -> None:
         super().__init__()
         self._controller = Controller(rule, guard)
         self.rule, self.guard, self.evaluator = rule, self._controller.guard, evaluator
         self.last_decision: Decision | None = None
+        self._weights: dict[str, float] = {}
 
     def fit_start(self, state: State, logger: Logger) -> None:
         super().fit_start(state, logger)
-        self._require_evaluator(state, self.evaluator)
         loader: Any = state.train_dataloader
+        if self.rule is not None:
+            self._require_evaluator(state, self.evaluator)
         if not (hasattr(loader, "proportions") and hasattr(loader, "set_proportions")):
             raise TypeError(
                 f"DynamicMixing cannot change the proportions of a {type(loader).__name__}. Train on a MixtureLoader."
             )
+        self._monitor = None if self.rule is None else self._find_monitor(state, loader.proportions)
+        self._controller.rule, self._controller.guard = self.rule, self.guard
+        self._controller.start(loader, int(state.timestamp.batch), total_steps(state))
+
+    def _find_monitor(self, state: State, names: Iterable[str]) -> DomainLossMonitor:
         monitor = next((each for each in state.callbacks if isinstance(each, DomainLossMonitor)), None)
         if monitor is None or not monitor._watches(self.evaluator):
             raise ValueError(f"DynamicMixing needs a DomainLossMonitor in `callbacks` that watches {self.evaluator!r}.")
-        if unknown := sorted(set(loader.proportions) - set(monitor.domains)):
+        if unknown := sorted(set(names) - set(monitor.domains)):
             raise ValueError(f"The train loader has the domains {listed(unknown)}: add them to DomainLossMonitor's.")
-        self._monitor, self._controller.rule, self._controller.guard = monitor, self.rule, self.guard
-        self._controller.start(loader, int(state.timestamp.batch))
+        return monitor
+
+    def before_dataloader(self, state: State, logger: Logger) -> None:
+        super().before_dataloader(state, logger)
+        if (loader := self._controller.loader) is not None:
+            self._weights = loader.proportions  # once the batch is out, the loader has those of the next
 
     def _step_done(self, state: State, logger: Logger) -> None:
-        if (loader := self._controller.loader) is not None:
-            logger.log_metrics(log_keys.composer_values(loader.proportions, "train", log_keys.WEIGHT))
+        logger.log_metrics(log_keys.composer_values(self._weights, "train", log_keys.WEIGHT))
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        if self._in_scheduled_eval and state.dataloader_label == self.evaluator:
+        if self._in_scheduled_eval and self._monitor and state.dataloader_label == self.evaluator:
             # From the tracker, so that it does not matter which of the two callbacks comes first.
             report, step = self._monitor._trackers[self.evaluator].report(), int(state.timestamp.batch)
             if values := self._controller.update(report, step):

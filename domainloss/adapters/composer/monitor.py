@@ -1,10 +1,13 @@
 """Per-domain losses in a Composer run's logs, with no edit to the model."""
 
 import copy
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from composer import Logger, State
 from torch import Tensor
 
@@ -12,6 +15,8 @@ from domainloss._checks import VERSION_KEY, check_stored, listed
 from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
 from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
 from domainloss.adapters.composer.ranks import data_parallel_group
+from domainloss.data import MixtureLoader
+from domainloss.kernels.layout import Column
 from domainloss.data.base import DomainLoader
 from domainloss.domains import Domains
 from domainloss.kernels import check_backend
@@ -66,7 +71,9 @@ class DomainLossMonitor(DomainCallback):
         self.reports: dict[str, Report] = {}
         self._evaluators = None if evaluators is None else list(evaluators)
         self._ignore_index, self._backend, self._process_group = ignore_index, backend, process_group
-        self._running = self._running_before_step = RunningLoss(window)
+        self._running = RunningLoss(window)
+        # Each domain's scored tokens so far. Version 1 checkpoints do not say.
+        self._tokens: NDArray[np.int64] | None = np.zeros(len(self.domains), np.int64)
         self._id_maps: dict[str, Tensor | None] = {}
         self._eval_was_fed = False
         self._eval_microbatch_size: object = None
@@ -85,7 +92,7 @@ class DomainLossMonitor(DomainCallback):
         self._attach(state, state.train_metrics, "train", state.train_dataloader)
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        self._running_before_step = self._running
+        self._before_step = self._running, self._tokens
 
     def before_forward(self, state: State, logger: Logger) -> None:
         self._hand_over_ids(state, "train")
@@ -94,9 +101,23 @@ class DomainLossMonitor(DomainCallback):
         if not self._trackers["train"].fed:
             raise RuntimeError(_NEVER_FED)
         report = self._log(state, logger, "train")
-        self._running = copy.copy(self._running_before_step)  # a step that comes twice enters the window once
+        running, tokens = self._before_step  # a step that comes twice counts once
+        self._running = copy.copy(running)
         self._running.add(report)
-        logger.log_metrics(self._losses(self._running.report(), "train", log_keys.RUNNING_LOSS))
+        self._tokens = None if tokens is None else tokens + report._sums[:, Column.TOKENS].astype(np.int64)
+        recent = self._running.report()
+        logger.log_metrics(self._losses(recent, "train", log_keys.RUNNING_LOSS) | self._drawn(state, recent))
+
+    def _drawn(self, state: State, recent: Report) -> dict[str, float]:
+        """Each domain's share of the tokens so far, and its passes: only for recent ones, as there may be thousands."""
+        ids, values = {self.domains[domain]: domain for domain in recent._ids_with_data().tolist()}, {}
+        if self._tokens is not None:
+            total = int(self._tokens.sum())
+            shares = {name: int(self._tokens[domain]) / total for name, domain in ids.items()}
+            values |= log_keys.composer_values(shares, "train", log_keys.TOKEN_SHARE)
+        if isinstance(state.train_dataloader, MixtureLoader):
+            values |= log_keys.composer_values(state.train_dataloader._mixture.passes(ids), "train", log_keys.PASSES)
+        return values
 
     def eval_start(self, state: State, logger: Logger) -> None:
         super().eval_start(state, logger)
@@ -121,11 +142,17 @@ class DomainLossMonitor(DomainCallback):
             self._log(state, logger, label)
 
     def state_dict(self) -> dict[str, Any]:
-        return {VERSION_KEY: 1, "running": pack_losses(self._running)}
+        running = pack_losses(self._running)
+        tokens = None if self._tokens is None else dict(zip(self.domains, self._tokens.tolist(), strict=True))
+        # torch.distributed.checkpoint cannot load a key that version 1 lacked, so the tokens end the list of names.
+        return {VERSION_KEY: 2, "running": running | {"domains": [*running["domains"], json.dumps(tokens)]}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_stored(state, "a DomainLossMonitor state", "running")
-        self._running = unpack_losses(state["running"], self._domains, self._running.window)
+        check_stored(state, "a DomainLossMonitor state", "running", version=2)
+        names = list(state["running"]["domains"])
+        tokens = json.loads(names.pop()) if state[VERSION_KEY] > 1 else None
+        self._running = unpack_losses(state["running"] | {"domains": names}, self._domains, self._running.window)
+        self._tokens = None if tokens is None else np.array([tokens.get(name, 0) for name in self.domains])
 
     def _settings(self) -> dict[str, object]:
         return {"domains": self.domains}

@@ -21,7 +21,9 @@ def check_ranks(state: State, loaders: Sequence[object], settings: Mapping[str, 
     errors, groups = [], _data_parallel_ranks(state)
     for loader in loaders:
         try:
-            if isinstance(loader, MixtureLoader):
+            if isinstance(loader, MixtureLoader) and loader._mixture.is_scheduled:
+                loader.check_ranks()
+            elif isinstance(loader, MixtureLoader):
                 loader.set_proportions(loader.proportions)
             elif isinstance(loader, DomainLoader):
                 loader._check_ranks()

@@ -9,13 +9,13 @@ from composer import Logger, State
 from composer.utils import dist
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
-from domainloss.adapters.composer.base import DomainCallback
+from domainloss.adapters.composer.base import DomainCallback, total_steps
 from domainloss.adapters.composer.language import LanguageCrossEntropy
 from domainloss.adapters.shearing.dataset import DatasetProportions
 from domainloss.adapters.shearing.metrics import DomainCount
 from domainloss.adapters.shearing.set_up import EVALUATOR, check_loaders, check_workers, eval_metrics
 from domainloss.data import MixtureLoader
-from domainloss.domains import Domains, by_name
+from domainloss.domains import Domains, by_name, normalised
 from domainloss.mixing import ExcessLoss, Guard, Mixer, Rule
 from domainloss.mixing.guard import Hold
 from domainloss.mixing.mixer import result_from_loss
@@ -71,7 +71,7 @@ class DynamicLoadingCallback(DomainCallback):
     def update_proportion(self, current_prop: Sequence[float], losses: Sequence[SupportsFloat | None]) -> list[float]:
         """The next proportions. A domain whose loss is ``None``, ``NO_DATA``, NaN or infinite keeps its share."""
         self._mixer.rule = self._controller.rule = self._rule()  # the attributes may have been changed
-        self._mixer.proportions = self._named(current_prop, "`current_prop`")
+        self._mixer._proportions = normalised(self._named(current_prop, "`current_prop`"), "`current_prop`")
         before, enough = self._mixer.proportions, self._mixer.guard.min_tokens
         results = {
             name: result_from_loss(name, loss, self._eval_tokens.get(name, enough))
@@ -115,12 +115,12 @@ class DynamicLoadingCallback(DomainCallback):
         if state.dataloader_label != EVALUATOR or state.train_dataloader is None:
             return
 
-        def decide(proportions: dict[str, float]) -> dict[str, float]:
+        def decide(mixer: Mixer) -> dict[str, float]:
             metrics = eval_metrics(state, self.set_names)
             losses = [metric.compute().item() for metric in metrics.values()]
             ours = {name: metric for name, metric in metrics.items() if isinstance(metric, LanguageCrossEntropy)}
             self._eval_tokens = {name: metric._tokens_on_all_ranks for name, metric in ours.items()}
-            shares, self._eval_tokens = self.update_proportion(list(proportions.values()), losses), {}
+            shares, self._eval_tokens = self.update_proportion(list(mixer.proportions.values()), losses), {}
             return self._named(shares, "the result of `update_proportion`")
 
         self._take_up_loader(state)
@@ -166,7 +166,7 @@ class DynamicLoadingCallback(DomainCallback):
             loader = DatasetProportions(loader, self.set_names, self.proportion)
         self._loader = loader
         # Our loader may follow the original dataset, whose state it cannot read. That dataset restores its own.
-        self._controller.start(loader, int(state.timestamp.batch), self._mixer, restore=ours)
+        self._controller.start(loader, int(state.timestamp.batch), total_steps(state), restore=ours)
 
     def _settle_counts(self, state: State) -> None:
         """These counts are in every checkpoint, and right after a retry, so they replace the metrics' own."""

@@ -1,0 +1,172 @@
+"""What a ``MixtureLoader`` stores, and what a resume makes of it when the configuration has changed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from domainloss._checks import VERSION_KEY, as_integer, check_same_names, check_stored, listed
+from domainloss._warnings import warn
+from domainloss.data.picker import Position
+from domainloss.data.schedule import Schedule
+from domainloss.domains import by_name
+
+Shares = dict[str, float] | Schedule
+
+_ALLOW = "Pass `allow_changes=True` to go on with the change."
+
+
+@dataclass(frozen=True)
+class Source:
+    """One domain's data. A resume onto other data starts a new pass, which is shuffled apart from the earlier ones."""
+
+    size: int
+    layout: str
+    restarts: int = 0
+    earlier_passes: float = 0.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """``asked`` is what the user or a rule last set, and ``in_force`` the same within a guard's bounds."""
+
+    asked: Shares
+    in_force: Shares
+    unit: str
+    configuration: str  # a digest of the proportions and the unit that the loader was built with
+    fitted_to: str = ""  # a digest of the bounds that `in_force` was fitted to
+
+
+@dataclass(frozen=True)
+class LoaderState:
+    seed: int
+    sources: dict[str, Source]
+    plan: Plan
+    mean_lengths: dict[str, float]
+    position: Position
+    batches_in_epoch: int
+
+    def to_dict(self) -> dict[str, Any]:
+        sources, plan = self.sources.values(), self.plan
+        added = {
+            "batches": self.position.batches,
+            "restarts": [[source.restarts, source.earlier_passes] for source in sources],
+            "mean_lengths": self.mean_lengths,
+            "plan": [_packed(plan.asked), _packed(plan.in_force), plan.unit, plan.configuration, plan.fitted_to],
+        }
+        return {
+            VERSION_KEY: 2,
+            "seed": self.seed,
+            "domains": list(self.sources),
+            "sizes": [source.size for source in sources],
+            # torch.distributed.checkpoint cannot load a key that version 1 lacked, so the rest ends this list.
+            "shards": [*(source.layout for source in sources), json.dumps(added, separators=(",", ":"))],
+            "proportions": list(shares_at(plan.in_force, self.position.batches).values()),
+            "drawn": list(self.position.drawn),
+            "deficits": list(self.position.deficits),
+            "batches_in_epoch": self.batches_in_epoch,
+        }
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any], global_batch_size: int) -> "LoaderState":
+        keys = "seed", "domains", "sizes", "shards", "proportions", "drawn", "deficits", "batches_in_epoch"
+        check_stored(state, "a loader state", *keys, version=2)
+        names, layouts = list(state["domains"]), list(state["shards"])
+
+        def integers(key: str, minimum: int | None) -> tuple[int, ...]:
+            what = f"the loader state's {key}"
+            return tuple(as_integer(value, what, minimum=minimum) for value in by_name(state[key], names, what).values())
+
+        drawn = integers("drawn", 0)
+        if state[VERSION_KEY] == 1:
+            added: Any = {"batches": -(-sum(drawn) // global_batch_size), "restarts": [[]] * len(names)}
+            added |= {"mean_lengths": {}, "plan": [state["proportions"], state["proportions"], "samples", ""]}
+        else:
+            added = json.loads(layouts.pop())
+        sources = [Source(*own, *more) for *own, more in zip(state["sizes"], layouts, added["restarts"], strict=True)]
+        asked, in_force, *rest = added["plan"]
+        return cls(
+            state["seed"],
+            dict(zip(names, sources, strict=True)),
+            Plan(_unpacked(asked, names), _unpacked(in_force, names), *rest),
+            added["mean_lengths"],
+            Position(drawn, integers("deficits", None), added["batches"]),
+            as_integer(state["batches_in_epoch"], "the loader state's batches_in_epoch", minimum=0),
+        )
+
+
+def shares_at(shares: Shares, batches: int) -> dict[str, float]:
+    return shares.at(batches) if isinstance(shares, Schedule) else dict(shares)
+
+
+def _in_order(shares: Any, names: list[str], what: str) -> Shares:
+    if isinstance(shares, Schedule):
+        return Schedule({step: by_name(phase, names, what) for step, phase in shares.phases.items()}, shares.ramp)
+    return by_name(shares, names, what)
+
+
+def resumed(stored: LoaderState, fresh: LoaderState, allow_changes: bool) -> LoaderState:
+    """The state to go on from, for a loader that was built as ``fresh``."""
+    if stored.seed != fresh.seed:
+        raise ValueError(f"The loader state has seed {stored.seed}, but this loader has seed {fresh.seed}.")
+    names, old, new = list(fresh.sources), stored.plan, fresh.plan
+    if not allow_changes:
+        _check_same_data(stored.sources, fresh.sources)
+        _warn_if_changed(old, new)
+    if allow_changes and old.configuration != new.configuration:
+        plan = new
+    else:
+        asked, in_force = (_in_order(each, names, "the loader state") for each in (old.asked, old.in_force))
+        plan = replace(old, asked=asked, in_force=in_force, configuration=old.configuration or new.configuration)
+
+    places = dict(zip(stored.sources, zip(stored.position.drawn, stored.position.deficits, strict=True), strict=True))
+    sources, means, drawn, deficits = {}, {}, [], []
+    for name, source in fresh.sources.items():
+        before, (count, deficit) = stored.sources.get(name, source), places.get(name, (0, 0))
+        if (before.size, before.layout) != (source.size, source.layout):
+            passes = before.earlier_passes + count / max(before.size, 1)
+            before, count = replace(source, restarts=before.restarts + 1, earlier_passes=passes), 0
+        elif name in stored.mean_lengths:
+            means[name] = stored.mean_lengths[name]
+        sources[name] = before
+        drawn.append(count)
+        deficits.append(deficit if plan.unit == old.unit else 0)
+    position = Position(tuple(drawn), tuple(deficits), stored.position.batches)
+    return LoaderState(stored.seed, sources, plan, means, position, stored.batches_in_epoch)
+
+
+def _check_same_data(stored: Mapping[str, Source], fresh: Mapping[str, Source]) -> None:
+    try:
+        check_same_names(stored, fresh, "the loader state")
+    except ValueError as error:
+        raise ValueError(f"{error} {_ALLOW}") from None
+    if list(stored) != list(fresh):
+        raise ValueError(f"The loader state has its domains in the order {listed(stored)}. {_ALLOW}")
+    for name, source in fresh.items():
+        before = stored[name]
+        for key, then, now in (("sizes", before.size, source.size), ("shards", before.layout, source.layout)):
+            if then != now:
+                raise ValueError(
+                    f"The loader state is from other datasets: the {key} of {name!r} differ, {then} then and {now} "
+                    f"now. {_ALLOW}"
+                )
+
+
+def _warn_if_changed(old: Plan, new: Plan) -> None:
+    # Version 1 has no digest, but it had neither schedules nor token shares.
+    is_new_kind = isinstance(new.asked, Schedule) or new.unit != "samples"
+    if old.configuration != new.configuration and (old.configuration or is_new_kind):
+        warn(f"The configured proportions or their unit have changed, but the checkpoint's stay in force. {_ALLOW}")
+
+
+def _packed(shares: Shares) -> Any:
+    if isinstance(shares, Schedule):
+        return {"ramp": shares.ramp, "phases": [[step, *phase.values()] for step, phase in shares.phases.items()]}
+    return list(shares.values())
+
+
+def _unpacked(packed: Any, names: list[str]) -> Shares:
+    what = "the loader state's proportions"
+    if isinstance(packed, dict):
+        return Schedule({step: by_name(shares, names, what) for step, *shares in packed["phases"]}, packed["ramp"])
+    return by_name(packed, names, what)

@@ -1,0 +1,49 @@
+"""Proportions that change over a run, by a plan."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from domainloss._checks import as_integer
+from domainloss.domains import Domains, by_name, normalised
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Proportions by the number of batches already delivered, or under a trainer's adapter by optimizer steps.
+
+    Args:
+        phases: Maps a step to the proportions from then on. The first step is 0, and each phase names every domain.
+        ramp: Move linearly from each phase to the next. The last one holds to the end either way.
+
+    Example:
+        >>> Schedule({0: {"web": 1, "math": 0}, 100: {"web": 1, "math": 1}}, ramp=True).at(50)
+        {'web': 0.75, 'math': 0.25}
+    """
+
+    phases: Mapping[int, Mapping[str, float]]
+    ramp: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.phases, Mapping) or not all(isinstance(p, Mapping) for p in self.phases.values()):
+            raise TypeError(f"Expected `phases` to map steps to mappings from name to share, but got {self.phases!r}.")
+        if not isinstance(self.ramp, bool):
+            raise TypeError(f"Expected `ramp` to be a bool, but got {self.ramp!r}.")
+        given = {as_integer(step, "each step in `phases`", minimum=0): shares for step, shares in self.phases.items()}
+        if 0 not in given:
+            raise ValueError(f"Expected `phases` to start at step 0, but its steps are {sorted(given)}.")
+        names, phases = Domains(given[0], "the phase at step 0").names, {}
+        for step in sorted(given):
+            what = f"the phase at step {step}"
+            phases[step] = normalised(by_name(given[step], names, what), what)
+        object.__setattr__(self, "phases", phases)
+
+    def at(self, step: int) -> dict[str, float]:
+        """The proportions once ``step`` batches have been delivered."""
+        steps = list(self.phases)
+        after = bisect.bisect_right(steps, as_integer(step, "`step`", minimum=0))
+        first = self.phases[steps[after - 1]]
+        if not self.ramp or after == len(steps):
+            return dict(first)
+        part, last = (step - steps[after - 1]) / (steps[after] - steps[after - 1]), self.phases[steps[after]]
+        return {name: share + part * (last[name] - share) for name, share in first.items()}
