@@ -65,6 +65,7 @@ class _SentByValue(torch.Tensor):
 class Collate:
     collate_fn: Callable[[list[Any]], Any] | None
     domain_key: str
+    sample_key: str | None = None
 
     def __call__(self, items: Sequence[tuple[SampleRef, Any]]) -> MutableMapping[str, Any]:
         # Fresh dicts, since some collators edit their samples; and without a domain name, which many cannot batch.

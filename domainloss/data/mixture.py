@@ -32,7 +32,10 @@ class Mixture:
             raise ValueError("`lengths` only takes effect with unit='tokens'.")
         self._datasets, self.names, self.on_exhausted = datasets, datasets.names, on_exhausted
         self._ids = {name: domain for domain, name in enumerate(self.names)}
-        self.seed, self._lengths = as_integer(seed, "`seed`"), checked_lengths({} if lengths is None else lengths, datasets)
+        self.seed, self._lengths = (
+            as_integer(seed, "`seed`"),
+            checked_lengths({} if lengths is None else lengths, datasets),
+        )
         self._shards = [_shards(*each) for each in zip(self.names, datasets.datasets, datasets.sizes, strict=True)]
         self._limits: list[float] | None = None
         self.on_change: Callable[[], None] = _nothing
@@ -55,7 +58,9 @@ class Mixture:
 
     def _checked_shares(self, proportions: Any) -> dict[str, float]:
         shares = normalised(by_name(proportions, self.names, "`proportions`"))
-        if empty := [name for name, size in zip(self.names, self._datasets.sizes, strict=True) if shares[name] > size == 0]:
+        if empty := [
+            name for name, size in zip(self.names, self._datasets.sizes, strict=True) if shares[name] > size == 0
+        ]:
             raise ValueError(f"The datasets of {listed(empty)} are empty, but have a share. Fill them, or make it 0.")
         return shares
 

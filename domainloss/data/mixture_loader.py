@@ -9,10 +9,10 @@ from domainloss._checks import as_integer
 from domainloss._ranks import from_first_rank
 from domainloss.data.base import Collate, DomainDatasets, DomainLoader
 from domainloss.data.mixture import Mixture
-from domainloss.data.resume import LoaderState, Shares
-from domainloss.data.schedule import Schedule
 from domainloss.data.picker import ExhaustedError
+from domainloss.data.resume import LoaderState, Shares
 from domainloss.data.sampler import HOW_TO_RESUME, MixtureSampler
+from domainloss.data.schedule import Schedule
 
 
 class MixtureLoader(DomainLoader):

@@ -75,7 +75,9 @@ class LoaderState:
 
         def integers(key: str, minimum: int | None) -> tuple[int, ...]:
             what = f"the loader state's {key}"
-            return tuple(as_integer(value, what, minimum=minimum) for value in by_name(state[key], names, what).values())
+            return tuple(
+                as_integer(value, what, minimum=minimum) for value in by_name(state[key], names, what).values()
+            )
 
         drawn = integers("drawn", 0)
         if state[VERSION_KEY] == 1:

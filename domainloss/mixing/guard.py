@@ -112,8 +112,12 @@ def moved_inside(guard: Guard, proportions: Mapping[str, float], max_shares: Map
     if not outside.any():
         return shares
     if not math.fsum(low) - TOLERANCE <= 1 <= math.fsum(high) + TOLERANCE:
-        raise ValueError(f"No proportions fit the guard: its floors sum to {low.sum():g} and its caps to {high.sum():g}.")
-    moved = dict(zip(shares, fill(np.maximum(current, 1e-300), low, high, 1).tolist(), strict=True))  # so that 0 can grow
+        raise ValueError(
+            f"No proportions fit the guard: its floors sum to {low.sum():g} and its caps to {high.sum():g}."
+        )
+    moved = dict(
+        zip(shares, fill(np.maximum(current, 1e-300), low, high, 1).tolist(), strict=True)
+    )  # so that 0 can grow
     changes = [f"{name} from {shares[name]:.4g} to {moved[name]:.4g}" for name in compress(shares, outside)]
     warn(f"Shares outside the guard's floor and cap are moved inside: {listed(changes)}.")
     return moved

@@ -15,7 +15,6 @@ from domainloss.mixing.rules import targets_of
 from domainloss.training import log_keys
 from domainloss.training.pass_budget import PassBudget
 
-
 _BOUNDS = ("floor", "cap", "max_passes")
 
 
@@ -43,9 +42,7 @@ class Controller:
         self._loaded: Mapping[str, Any] | None = None  # a mixer's state, until there is a loader to give it to
         self._updated_at: int | None = None
 
-    def start(
-        self, loader: Loader, step: int, total_steps: int | None = None, *, restore: bool = True
-    ) -> None:
+    def start(self, loader: Loader, step: int, total_steps: int | None = None, *, restore: bool = True) -> None:
         """Call on every rank before each stretch of training, once a checkpoint is loaded.
 
         Args:

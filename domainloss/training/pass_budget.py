@@ -9,8 +9,8 @@ import numpy as np
 from domainloss._checks import listed
 from domainloss._warnings import warn
 from domainloss.data import Schedule
-from domainloss.data.resume import Shares
 from domainloss.data.mixture import Mixture
+from domainloss.data.resume import Shares
 from domainloss.mixing.guard import Guard, Vector, bounds, fill, per_domain
 
 _ROUNDS = 2000
@@ -52,9 +52,7 @@ class PassBudget:
         for _ in range(_ROUNDS):
             low, high = bounds(self._guard, self._names, dict(zip(self._names, ceilings.tolist(), strict=True)))
             # A domain without a share gets none: its place in the plan is the user's choice.
-            shares = np.array(
-                [fill(w, low, high, 1.0) if n else w for w, n in zip(wanted, samples, strict=True)]
-            )
+            shares = np.array([fill(w, low, high, 1.0) if n else w for w, n in zip(wanted, samples, strict=True)])
             used = samples @ _of_samples(shares, lengths)
             over = used > left * (1 + 1e-12)
             if not over.any() or (shares.sum(1) < 1 - 1e-9).any():

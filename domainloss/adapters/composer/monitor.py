@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from composer import Logger, State
+from numpy.typing import NDArray
 from torch import Tensor
 
 from domainloss._checks import VERSION_KEY, check_stored, listed
@@ -16,10 +16,10 @@ from domainloss.adapters.composer.base import DomainCallback, unwrapped_model
 from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
 from domainloss.adapters.composer.ranks import data_parallel_group
 from domainloss.data import MixtureLoader
-from domainloss.kernels.layout import Column
 from domainloss.data.base import DomainLoader
 from domainloss.domains import Domains
 from domainloss.kernels import check_backend
+from domainloss.kernels.layout import Column
 from domainloss.metrics import Report, RunningLoss
 from domainloss.metrics.no_data import NO_DATA
 from domainloss.metrics.running import pack_losses, unpack_losses
