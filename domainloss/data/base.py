@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate, get_worker_info
 
@@ -37,6 +38,7 @@ class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
                     f"{type(dataset).__name__}. For MDS folders, use `domainloss.adapters.streaming.open_domains`."
                 )
         self.sizes = [len(dataset) for dataset in self.datasets]
+        self._batched = [_reads_batches(dataset) for dataset in self.datasets]
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -46,12 +48,41 @@ class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
             sample = self.datasets[ref.domain][ref.sample]
         except StopIteration as error:  # DataLoader would take it for the end of the data
             raise RuntimeError(f"Sample {ref.sample} of {self.names[ref.domain]!r} raised StopIteration.") from error
+        return self._checked(ref, sample)
+
+    def __getitems__(self, refs: Sequence[SampleRef]) -> list[tuple[SampleRef, Any]]:
+        """One call to each dataset that reads batches, as those of Hugging Face do many times faster."""
+        groups: dict[int, list[SampleRef]] = {}
+        for ref in refs:
+            if self._batched[ref.domain]:
+                groups.setdefault(ref.domain, []).append(ref)
+        read = {domain: iter(self._read_batch(group)) for domain, group in groups.items()}
+        return [next(read[ref.domain]) if ref.domain in read else self[ref] for ref in refs]
+
+    def _read_batch(self, refs: list[SampleRef]) -> list[tuple[SampleRef, Any]]:
+        try:
+            samples = self.datasets[refs[0].domain].__getitems__([ref.sample for ref in refs])
+        except StopIteration:
+            samples = None  # single reads tell which sample raised it
+        if not isinstance(samples, list) or len(samples) != len(refs):  # some datasets return a collated batch
+            return [self[ref] for ref in refs]
+        return [self._checked(ref, sample) for ref, sample in zip(refs, samples, strict=True)]
+
+    def _checked(self, ref: SampleRef, sample: Any) -> tuple[SampleRef, Any]:
         if not isinstance(sample, Mapping):
             raise TypeError(
                 f"Expected the samples of {self.names[ref.domain]!r} to be dicts, but sample {ref.sample} is a "
                 f"{type(sample).__name__}."
             )
         return ref, sample
+
+
+def _reads_batches(dataset: object) -> bool:
+    """Not if a subclass or wrapper has only a ``__getitem__`` of its own, which ``__getitems__`` would bypass."""
+    for kind in type(dataset).__mro__:
+        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            return callable(vars(kind).get("__getitems__"))
+    return False
 
 
 class _SentByValue(torch.Tensor):
@@ -65,9 +96,19 @@ class _SentByValue(torch.Tensor):
 class Collate:
     collate_fn: Callable[[list[Any]], Any] | None
     domain_key: str
-    sample_key: str | None = None
+    sample_key: str | None
+
+    def __post_init__(self) -> None:
+        if self.sample_key == self.domain_key:
+            raise ValueError(f"Expected `sample_key` to differ from `domain_key`, but both are {self.domain_key!r}.")
 
     def __call__(self, items: Sequence[tuple[SampleRef, Any]]) -> MutableMapping[str, Any]:
+        for ref, sample in items:
+            if self.domain_key in sample and _has_several_values(sample[self.domain_key]):
+                raise ValueError(
+                    f"Sample {ref.sample} of dataset {ref.domain} has several domains under {self.domain_key!r}, which "
+                    "the id of its dataset would replace. To keep them, give the loader another `domain_key`."
+                )
         # Fresh dicts, since some collators edit their samples; and without a domain name, which many cannot batch.
         samples = [{key: value for key, value in sample.items() if key != self.domain_key} for _, sample in items]
         try:
@@ -82,9 +123,23 @@ class Collate:
                     f"Expected `collate_fn` to give one row per sample, but it made {len(batch[key])} rows of {key!r} "
                     f"from {len(items)} samples, so their domains are unknown. Pack within each dataset instead."
                 )
-        ids = torch.tensor([ref.domain for ref, _ in items])
-        batch[self.domain_key] = ids if get_worker_info() is None else ids.as_subclass(_SentByValue)
+        batch[self.domain_key] = _ids([ref.domain for ref, _ in items])
+        if self.sample_key is not None:
+            if self.sample_key in batch or any(self.sample_key in sample for _, sample in items):
+                raise ValueError(f"The samples or `collate_fn` already use {self.sample_key!r}. Change `sample_key`.")
+            batch[self.sample_key] = _ids([ref.sample for ref, _ in items])
         return batch
+
+
+def _has_several_values(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        value = value.reshape(-1).tolist()
+    return isinstance(value, list | tuple) and any(one != value[0] for one in value)
+
+
+def _ids(values: list[int]) -> torch.Tensor:
+    ids = torch.tensor(values)
+    return ids if get_worker_info() is None else ids.as_subclass(_SentByValue)
 
 
 class RankSampler(DistributedSampler[Any]):

@@ -21,6 +21,8 @@ class EvalLoader(DomainLoader):
         domain_key: Where each batch gets its domain ids, which index ``.domains``.
         ignore_index: The label of the rows that even out the ranks.
         process_group: The ranks that share the data, if not all.
+        sample_key: Where each batch gets each row's index in its own dataset. A row that evens out the ranks has
+            that of the sample it repeats.
         dataloader_kwargs: Those of ``DataLoader``, such as ``num_workers`` and ``collate_fn``.
     """
 
@@ -32,6 +34,7 @@ class EvalLoader(DomainLoader):
         *,
         ignore_index: int = -100,
         process_group: Any = None,
+        sample_key: str | None = None,
         **dataloader_kwargs: Any,
     ) -> None:
         joined = DomainDatasets(datasets)
@@ -41,7 +44,7 @@ class EvalLoader(DomainLoader):
             raise ValueError("EvalLoader counts every sample once: remove `drop_last=True`.")
         sampler = _Interleaved(joined, process_group)
         uneven = len(joined) % sampler.num_replicas != 0
-        collate = _MaskPadding(dataloader_kwargs.pop("collate_fn", None), domain_key, ignore_index, uneven)
+        collate = _MaskPadding(dataloader_kwargs.pop("collate_fn", None), domain_key, sample_key, ignore_index, uneven)
         super().__init__(sampler, batch_size, collate, **dataloader_kwargs)
 
 
