@@ -20,7 +20,7 @@ import torch
 
 from domainloss import DomainCrossEntropy, DomainLossWarning, EvalLoader, ExcessLoss, Mixer, MixtureLoader
 from domainloss.demo.model import ByteTransformer
-from domainloss.demo.text import SEQUENCE_BYTES, ByteSequences, byte_rows, first_bytes
+from domainloss.demo.text import SEQUENCE_BYTES, first_bytes
 from domainloss.evaluation import InputError, find_domains
 
 START = {
@@ -38,6 +38,30 @@ STEERING_SEQUENCES = 64  # per domain
 REFERENCE_SEED = 1000  # apart from the compared runs, so that none of them shares its luck with the targets
 
 Datasets = Mapping[str, ByteSequences]
+
+
+class ByteSequences(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+    """Rows of bytes, each giving inputs and the labels one place to their right."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        row = self.rows[index].long()
+        return {"input_ids": row[:-1], "labels": row[1:]}
+
+
+def byte_rows(text: bytes) -> torch.Tensor:
+    """Rows that overlap by one byte, so that every byte but the first is a label once."""
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SEQUENCE_BYTES + 1, SEQUENCE_BYTES)
+
+
+class Model(ByteTransformer):
+    def targets(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        return batch["labels"]  # these rows have them shifted already
 
 
 @dataclass(frozen=True)
@@ -96,7 +120,7 @@ def train(
 ) -> Run:
     """Static without ``targets``. Every third eval lacks the domain ``missing``."""
     torch.manual_seed(seed)
-    model = ByteTransformer()
+    model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) * 20 / steps, 1) * (0.55 + 0.45 * math.cos(math.pi * step / steps))

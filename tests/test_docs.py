@@ -169,7 +169,8 @@ MADE_BY_US = {"Report", "Rule", "DomainTracker"}
 METHODS = {
     "DomainCrossEntropy": ["update", "update_losses", "report", "compute", "reset"],
     "Mixer": ["update"],
-    "MixtureLoader": ["set_proportions"],
+    "MixtureLoader": ["set_proportions", "check_ranks"],
+    "Schedule": ["at"],
     "Report": ["to_dict", "from_dict"],
     "Rule": ["propose"],
     "RunningLoss": ["add", "report", "steps_since"],

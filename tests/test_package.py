@@ -35,6 +35,8 @@ except ImportError as error:
         "metrics.cross_entropy",
         "mixing.mixer",
         "mixing.rules",
+        "mixing.sizes",
+        "data.schedule",
         "mixing.targets",
         "data.mixture_loader",
     ],

@@ -101,7 +101,7 @@ class DemoConsole(Console):
 
     def summarise(self, outcome: Outcome) -> None:
         self.heading("Result")
-        headings = ("eval\nloss", "std.\nerror", "tokens", "target", "proportion", "batches with\nno data")
+        headings = ("eval\nloss", "std.\nerror", "tokens", "target", "proportion", "passes", "batches with\nno data")
         table = _table("domain", *headings, box=box.SIMPLE_HEAD)
         for name, series in outcome.series.items():
             result = outcome.report[name]
@@ -113,6 +113,7 @@ class DemoConsole(Console):
                 f"{result.tokens:,}",
                 _loss(series.target),
                 _change(first, last),
+                f"{max(series.passes.values()):.2f}",
                 f"{outcome.batches_without[name]:,}",
             )
         self.print(table)

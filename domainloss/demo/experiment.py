@@ -1,13 +1,15 @@
 """The demo's two Composer runs: one that measures the targets, and one that mixes towards them."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from composer import Callback, DataSpec, Evaluator, Logger, State, Trainer
 from composer.optim import CosineAnnealingWithWarmupScheduler
 
-from domainloss import Decision, EvalLoader, ExcessLoss, Guard, MixtureLoader, Report
+from domainloss import Decision, EvalLoader, ExcessLoss, Guard, MixtureLoader, Report, size_proportions
 from domainloss.adapters.composer import DomainLossMonitor, DynamicMixing
 from domainloss.demo.console import DemoConsole, Outcome
 from domainloss.demo.model import ByteTransformer
@@ -20,7 +22,7 @@ _EVAL_BATCH_SIZE = 64
 _EVAL_SEQUENCES = 512  # over all domains
 _RARE_PROPORTION = 0.02
 _STEP_SIZE = 2.5  # above the default, since the run has only a few updates
-_GUARD = Guard(floor=0.001, max_ratio=1.5)
+_MAX_PASSES = 2
 
 
 class Experiment:
@@ -37,6 +39,9 @@ class Experiment:
         splits = {name: split(text, eval_sequences=sequences) for name, text in texts.items()}
         self.train_sets = {name: one.train for name, one in splits.items()}
         self.eval_sets = {name: one.eval for name, one in splits.items()}
+        self.sizes, self.budget = {name: len(rows) for name, rows in self.train_sets.items()}, steps * _BATCH_SIZE
+        # A corpus that is small for the run gets a higher cap, which leaves the rule some room.
+        self.max_passes = max(_MAX_PASSES, math.ceil(1.5 * self.budget / sum(self.sizes.values())))
 
     def run(self, console: DemoConsole) -> Outcome:
         with console.showing_warnings():
@@ -44,9 +49,11 @@ class Experiment:
 
     def _measure_targets(self, console: DemoConsole) -> dict[str, float]:
         monitor = DomainLossMonitor(list(self.train_sets))
-        console.heading("1. Reference run: equal proportions. Its final eval losses are the targets.")
+        console.heading(f"1. Reference run: equal proportions, but at most {self.max_passes} passes over a domain.")
+        console.say("Its final eval losses are the targets.")
+        even = size_proportions(self.sizes, temperature=math.inf, budget=self.budget, max_passes=self.max_passes)
         with console.progress(self.steps):
-            self._fit(dict.fromkeys(self.train_sets, 1.0), self.steps, [monitor, _Progress(monitor, console)])
+            self._fit(even, self.steps, [monitor, _Progress(monitor, console)])
         report = monitor.reports["eval"]
         targets = {name: loss for name in report.domains if (loss := report[name].loss) is not None}
         console.say(", ".join(f"{name} {loss:.3f}" for name, loss in targets.items()))
@@ -56,13 +63,15 @@ class Experiment:
         start = dict.fromkeys(self.train_sets, (1 - _RARE_PROPORTION) / (len(self.train_sets) - 1))
         start[self.rare] = _RARE_PROPORTION
         monitor = DomainLossMonitor(list(start))
-        mixing = DynamicMixing(ExcessLoss(targets, step_size=_STEP_SIZE), guard=_GUARD)
-        recorder = _Recorder(monitor, console, mixing, start, targets)
+        guard = Guard(floor=0.001, max_ratio=1.5, max_passes=self.max_passes)
+        mixing = DynamicMixing(ExcessLoss(targets, step_size=_STEP_SIZE), guard)
+        recorder = _Recorder(monitor, console, mixing, targets)
         gap = _EvalGap(self.gap_step, self._eval_data(), self._eval_data(without=self.rare))
         console.heading(
             f"2. Mixed run: {self.rare} starts at {_RARE_PROPORTION:.0%}, and step {self.gap_step}'s eval lacks it."
         )
-        console.say(f"The domains furthest above their targets gain, up to {_GUARD.max_ratio} times at each eval.")
+        console.say(f"The domains furthest above their targets gain, up to {guard.max_ratio} times at each eval.")
+        console.say(f"None may be read more than {self.max_passes} times.")
         with console.progress(self.steps):
             self._fit(start, self.interval, [gap, monitor, mixing, recorder])
         return Outcome(monitor.reports["eval"], recorder.series(), recorder.batches_without)
@@ -126,16 +135,20 @@ class _Recorder(_Progress):
         monitor: DomainLossMonitor,
         console: DemoConsole,
         mixing: DynamicMixing,
-        start: dict[str, float],
         targets: dict[str, float],
     ) -> None:
         super().__init__(monitor, console)
-        self.mixing, self.start, self.targets = mixing, start, targets
+        self.mixing, self.targets = mixing, targets
         self.reports: dict[int, Report] = {}
         self.decisions: dict[int, Decision] = {}
 
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self.loader: Any = state.train_dataloader
+        self.start, self.passes = self.loader.proportions, {0: self.loader.passes}
+
     def eval_end(self, state: State, logger: Logger) -> None:
         step = state.timestamp.batch.value
+        self.passes[step] = self.loader.passes
         previous = next(reversed(self.decisions.values()), None)
         self.reports[step] = self.monitor.reports["eval"]
         if (decision := self.mixing.last_decision) is not None and decision is not previous:
@@ -149,6 +162,7 @@ class _Recorder(_Progress):
                 loss={step: report[name].loss for step, report in self.reports.items()},
                 proportion={0: first} | {step: made.proportions[name] for step, made in self.decisions.items()},
                 targets={0: self.targets[name]},
+                passes={step: passes[name] for step, passes in self.passes.items()},
                 held=[step for step, made in self.decisions.items() if name in made.held],
                 limited=[step for step, made in self.decisions.items() if name in made.limited],
             )

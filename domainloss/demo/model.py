@@ -15,7 +15,7 @@ _LAYERS = 2
 
 
 class ByteTransformer(ComposerModel):
-    """A causal transformer over bytes."""
+    """A causal transformer over bytes, whose attention stays inside each document of a packed row."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,18 +26,23 @@ class ByteTransformer(ComposerModel):
     def forward(self, batch: Any) -> Any:
         hidden = self.embedding(batch["input_ids"])
         bias = _attention_bias(hidden.shape[1], hidden.device)
+        if (documents := batch.get("sequence_id")) is not None:
+            bias = bias.masked_fill(documents[:, None, :, None] != documents[:, None, None, :], -torch.inf)
         for block in self.blocks:
             hidden = block(hidden, bias)
         return self.head(hidden)
 
+    def targets(self, batch: Any) -> Tensor:
+        return functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+
     def loss(self, outputs: Any, batch: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return functional.cross_entropy(outputs.flatten(0, 1), batch["labels"].flatten())
+        return functional.cross_entropy(outputs.flatten(0, 1), self.targets(batch).flatten())
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
         return self(batch) if outputs is None else outputs
 
     def update_metric(self, batch: Any, outputs: Any, metric: Metric) -> None:
-        metric.update(outputs, batch["labels"])
+        metric.update(outputs, self.targets(batch))
 
 
 class _Block(nn.Module):

@@ -1,15 +1,18 @@
-"""The demo's text, cut into byte sequences."""
+"""The demo's text, packed into rows of bytes."""
 
+import re
 import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Subset
 
+from domainloss import pack
 from domainloss._errors import InputError
 from domainloss.evaluation.folders import find_domains
 from domainloss.logs.drawing import MAX_DRAWN
@@ -17,26 +20,14 @@ from domainloss.logs.drawing import MAX_DRAWN
 SEQUENCE_BYTES = 64
 MAX_DOMAIN_BYTES = 1_000_000
 MIN_DOMAIN_BYTES = 10 * SEQUENCE_BYTES + 1
-
-
-class ByteSequences(Dataset[dict[str, torch.Tensor]]):
-    """Rows of bytes, each giving inputs and the labels one place to their right."""
-
-    def __init__(self, rows: torch.Tensor) -> None:
-        self.rows = rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        row = self.rows[index].long()
-        return {"input_ids": row[:-1], "labels": row[1:]}
+_SCARCE_BYTES = 24_000  # of the installed licences, so that the cap on passes has something to do
+_PARAGRAPH_END = re.compile(rb"(?<=\n\n)(?=[^\n])")
 
 
 @dataclass(frozen=True)
 class Split:
-    train: ByteSequences
-    eval: ByteSequences
+    train: Subset[Any]
+    eval: Subset[Any]
 
 
 def first_bytes(documents: Iterable[str]) -> bytes:
@@ -49,24 +40,19 @@ def first_bytes(documents: Iterable[str]) -> bytes:
     return bytes(text[:MAX_DOMAIN_BYTES])
 
 
-def byte_rows(text: bytes) -> torch.Tensor:
-    """Rows that overlap by one byte, so that every byte but the first is a label once."""
-    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SEQUENCE_BYTES + 1, SEQUENCE_BYTES)
-
-
 def split(text: bytes, *, eval_sequences: int) -> Split:
-    """Hold out evenly spaced sequences, a tenth of them at most."""
-    rows = byte_rows(text)
+    """Pack the text's paragraphs into rows, and hold out evenly spaced rows, a tenth of them at most."""
+    rows = pack([{"input_ids": list(paragraph)} for paragraph in _PARAGRAPH_END.split(text)], SEQUENCE_BYTES)
     count = min(eval_sequences, len(rows) // 10)
-    held_out = torch.zeros(len(rows), dtype=torch.bool)
-    held_out[torch.arange(count) * len(rows) // count] = True
-    return Split(train=ByteSequences(rows[~held_out]), eval=ByteSequences(rows[held_out]))
+    held_out = [index * len(rows) // count for index in range(count)]
+    return Split(train=Subset(rows, sorted(set(range(len(rows))) - set(held_out))), eval=Subset(rows, held_out))
 
 
 def read_texts(data: Path | None) -> tuple[dict[str, bytes], list[Path]]:
     """The text of each folder in ``data``, and the files skipped. Without ``data``, text from this Python install."""
     if data is None:
-        return {name: first_bytes(documents) for name, documents in _installed_text().items()}, []
+        texts = {name: first_bytes(documents) for name, documents in _installed_text().items()}
+        return texts | {"licences": texts["licences"][:_SCARCE_BYTES]}, []
     folders = find_domains(data)
     if not 2 <= len(folders) <= MAX_DRAWN:
         raise InputError(data, f"the demo mixes 2 to {MAX_DRAWN} domains, one to a folder, and found {len(folders)}")

@@ -1,8 +1,8 @@
-"""Draw loss, distance to target and proportion per domain over time."""
+"""Draw loss, distance to target, proportion and passes per domain over time."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ MAX_DRAWN = 200
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with a darker yellow. More domains get more rows.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#222222", "#999933")
-_HEADINGS = ("Loss (nats per token)", "Loss minus target", "Proportion")
+_HEADINGS = ("Loss (nats per token)", "Loss minus target", "Proportion", "Passes over the data")
 _MAX_NAME = 40
 _DOTTED_POINTS = 40
 _STYLE: dict[Any, Any] = {
@@ -55,6 +55,7 @@ class DomainSeries:
     held: Collection[int] = ()
     limited: Collection[int] = ()
     targets: Mapping[int, float] = field(default_factory=dict)
+    passes: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def target(self) -> float | None:
@@ -92,16 +93,17 @@ def save_picture(series: Mapping[str, DomainSeries], path: Path, *, title: str =
 
 
 def draw(series: Mapping[str, DomainSeries], *, title: str = "", unit: str = "step") -> Figure:
-    """Lay out three panels for each group of up to eight domains."""
+    """Lay out three panels for each group of up to eight domains, and a fourth if there are passes."""
     names = list(series)
     rows = math.ceil(len(names) / len(_COLOURS))
+    columns = 3 + any(one.passes for one in series.values())
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(12, 1 + 2.7 * rows), layout="constrained")
+        figure = Figure(figsize=(3 + 3 * columns, 1 + 2.7 * rows), layout="constrained")
         figure.suptitle(title, fontsize=11)
-        grid = figure.subplots(rows, 3, squeeze=False, sharex=True)
+        grid = figure.subplots(rows, columns, squeeze=False, sharex=True)
         for row, panels in enumerate(grid):
             group = names[row * len(names) // rows : (row + 1) * len(names) // rows]
-            _draw_group({name: series[name] for name in group}, *panels)
+            _draw_group({name: series[name] for name in group}, panels)
             for panel in panels:
                 panel.set_xlabel(unit)
         drawn = {line.get_label() for panel in figure.axes for line in panel.lines}
@@ -111,16 +113,19 @@ def draw(series: Mapping[str, DomainSeries], *, title: str = "", unit: str = "st
     return figure
 
 
-def _draw_group(group: Mapping[str, DomainSeries], losses: Axes, distances: Axes, proportions: Axes) -> None:
+def _draw_group(group: Mapping[str, DomainSeries], panels: Sequence[Axes]) -> None:
+    losses, distances, proportions, *passes = panels
     by_colour = dict(zip(_COLOURS, group.values(), strict=False))
     for colour, one in by_colour.items():
         _curve(losses, one.loss, colour)
         _curve(distances, one.distances(), colour)
         _curve(proportions, one.proportion, colour, stairs=True)
+        for panel in passes:
+            _curve(panel, one.passes, colour)
         for name, steps in (("held", one.held), ("limited", one.limited)):
             _mark(proportions, name, {step: one.proportion[step] for step in steps if step in one.proportion}, colour)
 
-    for panel, heading in zip((losses, distances, proportions), _HEADINGS, strict=True):
+    for panel, heading in zip(panels, _HEADINGS, strict=False):
         panel.set_title(heading)
         panel.tick_params(labelbottom=True)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -135,7 +140,7 @@ def _draw_group(group: Mapping[str, DomainSeries], losses: Axes, distances: Axes
 
     # Older Matplotlib drops a legend entry whose label starts with `_`, so the names go in afterwards.
     handles = [Line2D([], [], color=colour, linewidth=2.5, label="name") for colour in _COLOURS[: len(group)]]
-    legend = proportions.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.01, 1))
+    legend = panels[-1].legend(handles=handles, loc="upper left", bbox_to_anchor=(1.01, 1))
     for text, name in zip(legend.get_texts(), group, strict=True):
         half = _MAX_NAME // 2
         text.set_text(name if len(name) <= _MAX_NAME else f"{name[:half]}…{name[-half:]}")

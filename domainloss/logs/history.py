@@ -70,6 +70,7 @@ class _Collector:
         self.losses: dict[str, _Downsampled] = defaultdict(_Downsampled)
         self.proportions = _Downsampled()
         self.targets = _Downsampled()
+        self.passes = _Downsampled()
         self.listed_targets: list[float] = []
         self.marks: dict[str, dict[str, set[int]]] = {"held": defaultdict(set), "limited": defaultdict(set)}
         self.names: dict[str, None] = {}
@@ -103,6 +104,8 @@ class _Collector:
                 self.proportions.add(key.domain, step, value)
             elif key.kind == "target":
                 self.targets.add(key.domain, step, value)
+            elif key.kind == "passes":
+                self.passes.add(key.domain, step, value)
             elif key.kind in self.marks:
                 steps = self.marks[key.kind][key.domain]
                 steps.add(step) if value else steps.discard(step)
@@ -161,4 +164,4 @@ def _series(log: _Collector, losses: _Downsampled, name: str, targets: dict[int,
     for step in held | limited:
         if place := bisect.bisect_right(steps, step):
             shares[step] = shares[steps[place - 1]]
-    return DomainSeries(losses.points(name), shares, held, limited, targets)
+    return DomainSeries(losses.points(name), shares, held, limited, targets, log.passes.known(name))

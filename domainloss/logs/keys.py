@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from domainloss.logs.record import Record
-from domainloss.training.log_keys import LOSS, MIXING_KINDS, TOKENS, WEIGHT
+from domainloss.training.log_keys import LOSS, MIXING_KINDS, PASSES, TOKENS, WEIGHT
 
-_COMPOSER_KINDS = {LOSS: "loss", TOKENS: "tokens", WEIGHT: "proportion"}
+_COMPOSER_KINDS = {LOSS: "loss", TOKENS: "tokens", WEIGHT: "proportion", PASSES: "passes"}
 _COMPOSER = re.compile(f"metrics/([^/]+)/(.+)_({'|'.join(_COMPOSER_KINDS)})")
 _MIXING = re.compile(f"mixing/(.+)_({'|'.join(MIXING_KINDS)})")
 _TRAINER = re.compile(r"(?!metrics/|loss/)(?:(train|val)/|(eval|test)[/_])?(.+)_loss")
@@ -17,7 +17,7 @@ _NOT_DOMAINS = frozenset(["train", "eval", "val", "test", "aux", "total", "targe
 
 @dataclass(frozen=True)
 class Key:
-    """``kind`` is loss, tokens, proportion, target, held or limited. ``label`` is "train" or an evaluator."""
+    """``kind`` is loss, tokens, passes, or one of the mixing kinds. ``label`` is "train" or an evaluator."""
 
     kind: str
     domain: str

@@ -168,9 +168,11 @@ def limit(
     ):
         if new in (least, most) and not math.isclose(new, free, rel_tol=1e-9):
             settings = {"cap": _value(guard, "cap", name), "floor": _value(guard, "floor", name) or None}
-            settings["the most that max_passes allows"] = max_shares.get(name)
             setting = next((key for key, value in settings.items() if value == new), "max_ratio")
-            if (value := settings.get(setting, guard.max_ratio)) is not None:
+            if new == max_shares.get(name):
+                bound = f"max_passes allows {new:.2%}" if new else "no samples are left to it"
+                limited[name] = f"{bound}; the rule proposed {free:.2%}"
+            elif (value := settings.get(setting, guard.max_ratio)) is not None:
                 limited[name] = f"{setting} is {value}; the rule proposed {free:.2%}"
     return dict(zip(proportions, shares.tolist(), strict=True)), limited
 

@@ -73,6 +73,7 @@ def test_the_domain_missing_from_an_eval_keeps_exactly_its_share_while_the_other
     assert rare.proportion[2] == rare.proportion[4] != rare.proportion[6]
     assert other.proportion[2] != other.proportion[4]
     assert outcome.batches_without[":smile:"] > outcome.batches_without["[red]"] == 0
+    assert 1 < max(one.passes[8] for one in outcome.series.values()) <= experiment.max_passes == 3
 
 
 @pytest.mark.parametrize(
@@ -96,13 +97,20 @@ def test_an_endless_corpus_is_read_only_as_far_as_needed():
     assert len(first_bytes(iter(lambda: "é" * 1000, None))) == MAX_DOMAIN_BYTES
 
 
-def test_labels_are_the_next_bytes_and_none_is_in_both_train_and_eval():
-    text = bytes(row for row in range(101) for _ in range(SEQUENCE_BYTES))
+def test_paragraphs_are_packed_and_no_row_is_in_both_train_and_eval():
+    text = b"".join(bytes([row + 20]) * 30 + b"\n\n" for row in range(200))
     parts = split(text, eval_sequences=50)
-    train, held_out = ([int(sample["input_ids"][0]) for sample in part] for part in (parts.train, parts.eval))
-    assert held_out == list(range(0, 100, 10))
-    assert sorted(train + held_out) == list(range(100))
-    assert parts.eval[0]["labels"].tolist() == [0] * (SEQUENCE_BYTES - 1) + [1]
+    train, held_out = ([int(sample["input_ids"][0]) - 20 for sample in part] for part in (parts.train, parts.eval))
+    assert held_out == list(range(0, 200, 20))
+    assert sorted(train + held_out) == list(range(0, 200, 2))
+    assert parts.eval[0]["position_ids"].tolist() == 2 * list(range(SEQUENCE_BYTES // 2))
+
+
+def test_the_model_cannot_see_another_document():
+    ids, documents = torch.arange(16).repeat(2, 1), (torch.arange(16) // 10).repeat(2, 1)
+    ids[1, :10] = 200
+    first, second = ByteTransformer()({"input_ids": ids, "sequence_id": documents})
+    torch.testing.assert_close(first[10:], second[10:])
 
 
 def test_the_model_cannot_see_the_byte_that_it_predicts():

@@ -1,3 +1,4 @@
+import json
 import math
 from xml.etree import ElementTree
 
@@ -8,6 +9,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from domainloss._errors import InputError
 from domainloss.logs.drawing import MAX_DRAWN, DomainSeries, check_output, draw, save_picture
+from domainloss.logs.history import read_history
 
 SERIES = DomainSeries(
     loss={10: 3.0, 20: None, 30: 2.5, 40: math.nan, 50: 2.25},
@@ -85,3 +87,11 @@ def test_checking_a_path_changes_no_file(tmp_path):
     check_output(tmp_path / "old.png")
     check_output(tmp_path / "new.png")
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"old.png": "old"}
+
+
+def test_a_logs_passes_get_a_panel_of_their_own(tmp_path):
+    lines = [{"step": step, "metrics/train/a_weight": 1, "metrics/train/a_passes": step / 4} for step in (2, 6)]
+    (tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    *_, passes = draw(read_history(tmp_path / "run.jsonl").series).axes
+    assert passes.get_title("left") == "Passes over the data"
+    assert passes.lines[0].get_xydata().tolist() == [[2, 0.5], [6, 1.5]]
