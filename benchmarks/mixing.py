@@ -37,8 +37,6 @@ BATCH_SIZE = 16
 STEERING_SEQUENCES = 64  # per domain
 REFERENCE_SEED = 1000  # apart from the compared runs, so that none of them shares its luck with the targets
 
-Datasets = Mapping[str, ByteSequences]
-
 
 class ByteSequences(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     """Rows of bytes, each giving inputs and the labels one place to their right."""
@@ -62,6 +60,9 @@ def byte_rows(text: bytes) -> torch.Tensor:
 class Model(ByteTransformer):
     def targets(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return batch["labels"]  # these rows have them shifted already
+
+
+Datasets = Mapping[str, ByteSequences]
 
 
 @dataclass(frozen=True)
