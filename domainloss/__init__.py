@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from domainloss._warnings import DomainLossWarning
-    from domainloss.data import EvalLoader, MixtureLoader, Schedule
+    from domainloss.data import EvalLoader, MixtureLoader, Schedule, open_tokens, pack
     from domainloss.kernels import linear_token_losses, token_losses
     from domainloss.metrics import DomainCrossEntropy, DomainResult, Report, RunningLoss
     from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule, fit_target_loss, size_proportions
@@ -28,6 +28,8 @@ __all__ = [
     "Schedule",
     "fit_target_loss",
     "linear_token_losses",
+    "open_tokens",
+    "pack",
     "size_proportions",
     "token_losses",
 ]

@@ -2,6 +2,8 @@
 
 from domainloss.data.eval_loader import EvalLoader
 from domainloss.data.mixture_loader import MixtureLoader
+from domainloss.data.packing import pack
 from domainloss.data.schedule import Schedule
+from domainloss.data.token_files import open_tokens
 
-__all__ = ["EvalLoader", "MixtureLoader", "Schedule"]
+__all__ = ["EvalLoader", "MixtureLoader", "Schedule", "open_tokens", "pack"]

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from domainloss._agreement import check_ranks_agree
 from domainloss._checks import as_integer
 from domainloss._ranks import world
+from domainloss.data.rows import PackedRows, RawRow, stack_rows
 from domainloss.domains import Domains
 
 
@@ -38,7 +39,7 @@ class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
                     f"{type(dataset).__name__}. For MDS folders, use `domainloss.adapters.streaming.open_domains`."
                 )
         self.sizes = [len(dataset) for dataset in self.datasets]
-        self._batched = [_reads_batches(dataset) for dataset in self.datasets]
+        self._batched = [isinstance(dataset, PackedRows) or _reads_batches(dataset) for dataset in self.datasets]
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -60,8 +61,11 @@ class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
         return [next(read[ref.domain]) if ref.domain in read else self[ref] for ref in refs]
 
     def _read_batch(self, refs: list[SampleRef]) -> list[tuple[SampleRef, Any]]:
+        dataset = self.datasets[refs[0].domain]
+        if isinstance(dataset, PackedRows):
+            return [(ref, dataset.raw_row(ref.sample)) for ref in refs]  # `Collate` makes the tensors
         try:
-            samples = self.datasets[refs[0].domain].__getitems__([ref.sample for ref in refs])
+            samples = dataset.__getitems__([ref.sample for ref in refs])
         except StopIteration:
             samples = None  # single reads tell which sample raised it
         if not isinstance(samples, list) or len(samples) != len(refs):  # some datasets return a collated batch
@@ -103,7 +107,26 @@ class Collate:
             raise ValueError(f"Expected `sample_key` to differ from `domain_key`, but both are {self.domain_key!r}.")
 
     def __call__(self, items: Sequence[tuple[SampleRef, Any]]) -> MutableMapping[str, Any]:
+        lengths = {sample.length if isinstance(sample, RawRow) else None for _, sample in items}
+        batch: MutableMapping[str, Any]
+        if self.collate_fn is None and len(lengths) == 1 and None not in lengths:
+            batch = stack_rows([row for _, row in items])
+        else:
+            batch = self._collate([(ref, one.as_sample() if isinstance(one, RawRow) else one) for ref, one in items])
+        batch[self.domain_key] = _ids([ref.domain for ref, _ in items])
+        if self.sample_key is not None:
+            self._check_sample_key(batch)
+            batch[self.sample_key] = _ids([ref.sample for ref, _ in items])
+        return batch
+
+    def _check_sample_key(self, values: Mapping[str, Any]) -> None:
+        if self.sample_key in values:
+            raise ValueError(f"The samples or `collate_fn` already use {self.sample_key!r}. Change `sample_key`.")
+
+    def _collate(self, items: Sequence[tuple[SampleRef, Any]]) -> MutableMapping[str, Any]:
         for ref, sample in items:
+            if self.sample_key is not None:
+                self._check_sample_key(sample)
             if self.domain_key in sample and _has_several_values(sample[self.domain_key]):
                 raise ValueError(
                     f"Sample {ref.sample} of dataset {ref.domain} has several domains under {self.domain_key!r}, which "
@@ -123,11 +146,6 @@ class Collate:
                     f"Expected `collate_fn` to give one row per sample, but it made {len(batch[key])} rows of {key!r} "
                     f"from {len(items)} samples, so their domains are unknown. Pack within each dataset instead."
                 )
-        batch[self.domain_key] = _ids([ref.domain for ref, _ in items])
-        if self.sample_key is not None:
-            if self.sample_key in batch or any(self.sample_key in sample for _, sample in items):
-                raise ValueError(f"The samples or `collate_fn` already use {self.sample_key!r}. Change `sample_key`.")
-            batch[self.sample_key] = _ids([ref.sample for ref, _ in items])
         return batch
 
 
@@ -138,7 +156,7 @@ def _has_several_values(value: Any) -> bool:
 
 
 def _ids(values: list[int]) -> torch.Tensor:
-    ids = torch.tensor(values)
+    ids = torch.from_numpy(np.array(values, np.int64))
     return ids if get_worker_info() is None else ids.as_subclass(_SentByValue)
 
 
