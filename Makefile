@@ -6,13 +6,14 @@ UV := .tools/bin/uv
 # The versions that each stack's torch is built for. Given another, uv finds or downloads Python 3.11.
 PYTHONS_current := 3.10 3.11 3.12 3.13
 PYTHONS_shearing := 3.10 3.11
+PYTHONS_foundry := 3.10 3.11 3.12
 PYTHONS_newest := 3.11 3.12 3.13 3.14
 VERSION = $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 ENV_PYTHON = $(if $(filter $(VERSION),$(PYTHONS_$(STACK))),$(PYTHON),3.11)
 # Without cached bytecode, each of the many test processes spends most of its time importing torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench bench-gpu check pins wheel env clean
+.PHONY: demo test bench bench-gpu foundry check pins wheel env clean
 
 demo: env
 	$(ENV)/bin/domainloss demo $(ARGS)
@@ -27,6 +28,11 @@ bench: env
 bench-gpu:
 	$(PYTHON) -m benchmarks.speed --device cuda --output bench-gpu.md $(ARGS); status=$$?; \
 	$(PYTHON) -m pytest -m gpu tests/kernels && exit $$status
+
+# A real llm-foundry run on a CPU. Its pins conflict with every tested stack, so it has an environment of its own.
+foundry:
+	$(MAKE) env STACK=foundry
+	.venv/foundry/bin/python integrations/llm_foundry/check.py
 
 check: env
 	$(ENV)/bin/ruff check .

@@ -16,7 +16,7 @@ def documented_callbacks():
     import yaml
 
     page = (ROOT / "docs" / "composer.md").read_text(encoding="utf-8")
-    block = re.search(r"## llm-foundry.*?```yaml\n(.*?)```", page, re.DOTALL)[1]
+    block = re.search(r"### Changing proportions.*?```yaml\n(.*?)```", page, re.DOTALL)[1]
     return yaml.safe_load(block.replace("wiki", "rare"))["callbacks"]
 
 
@@ -64,3 +64,10 @@ def test_the_documented_yaml_mixes_as_python_does_and_shares_its_checkpoints(tmp
 def test_a_misspelt_setting_is_refused_by_name(misspelt, arguments):
     with pytest.raises(TypeError, match=misspelt):
         build("dynamic_mixing", {"rule": {"target_loss": {"web": 1}}} | arguments)
+
+
+def test_the_text_loader_needs_named_streams_before_it_needs_llm_foundry():
+    from domainloss.adapters.foundry import text_with_domains
+
+    with pytest.raises(ValueError, match=r"dataset\.streams"):
+        text_with_domains({"local": "data", "split": "train"}, tokenizer=None, device_batch_size=2)

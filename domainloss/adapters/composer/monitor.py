@@ -17,6 +17,7 @@ from domainloss.adapters.composer.domain_tokens import DomainTokens, Microbatch
 from domainloss.adapters.composer.ranks import data_parallel_group
 from domainloss.data import MixtureLoader
 from domainloss.data.base import DomainLoader
+from domainloss.data.mds.tagging import stream_tags
 from domainloss.domains import Domains
 from domainloss.kernels import check_backend
 from domainloss.kernels.layout import Column
@@ -184,17 +185,18 @@ class DomainLossMonitor(DomainCallback):
         metrics[_METRIC].reset()
 
     def _id_map(self, loader: object) -> Tensor | None:
-        """From the ids of one of our loaders to the monitor's."""
-        if not isinstance(loader, DomainLoader):
+        """From the ids of one of our loaders, or of a dataset from ``with_domains``, to the monitor's."""
+        source = loader if isinstance(loader, DomainLoader) else stream_tags(getattr(loader, "dataset", None))
+        if source is None:
             return None
-        if loader.domain_key != self.domain_key:
+        if source.domain_key != self.domain_key:
             raise ValueError(
-                f"The {type(loader).__name__} has domain_key={loader.domain_key!r}, but DomainLossMonitor has "
+                f"The {type(loader).__name__} has domain_key={source.domain_key!r}, but DomainLossMonitor has "
                 f"domain_key={self.domain_key!r}. Give both the same."
             )
         what = f"The {type(loader).__name__}, which DomainLossMonitor's `domains` must cover,"
-        ids = [self._domains.id_of(name, what) for name in loader.domains]
-        return None if loader.domains == self.domains else torch.tensor(ids)
+        ids = [self._domains.id_of(name, what) for name in source.domains]
+        return None if source.domains == self.domains else torch.tensor(ids)
 
     def _hand_over_ids(self, state: State, label: str) -> None:
         batch = state.batch

@@ -1,9 +1,10 @@
-"""One map-style dataset per domain, from mosaicml-streaming's MDS folders, local or remote."""
+"""Domains from mosaicml-streaming: a dataset per MDS folder, or the streams of a ``StreamingDataset``."""
 
 from domainloss._extras import require
 
 require("domainloss.adapters.streaming", streaming="streaming")
 
 from domainloss.adapters.streaming.opening import open_domains  # noqa: E402
+from domainloss.adapters.streaming.streams import with_domains  # noqa: E402
 
-__all__ = ["open_domains"]
+__all__ = ["open_domains", "with_domains"]

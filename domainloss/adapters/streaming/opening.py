@@ -1,4 +1,4 @@
-"""``open_domains``: its arguments, and the two layouts of folders that it reads."""
+"""``open_domains``: its arguments, and the layouts of folders that it reads."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -32,6 +32,7 @@ def open_domains(
     split: str | None = None,
     cache_limit: int | str | None = None,
     shard_window: int = 2,
+    eos_id: int | None = None,
     **streaming_kwargs: Any,
 ) -> dict[str, Dataset[dict[str, Tensor]]]:
     """A dataset for each domain, whose samples have int64 ``input_ids`` and, unshifted, ``labels``.
@@ -43,9 +44,10 @@ def open_domains(
         remote: Where the folders are downloaded from: a path, or any URL that mosaicml-streaming reads.
         max_seq_len: Longer rows are cut. Shorter ones are padded with id 0 and label -100.
         token_dtype: How the bytes of the ``tokens`` column were written: uint16, int32, uint32 or int64.
-        split: A subfolder of both ``local`` and ``remote``.
+        split: A subfolder of both ``local`` and ``remote``: ``{split}/{domain}``, or else ``{domain}/{split}``.
         cache_limit: The room for downloaded and unpacked shards of all domains together, in bytes or as ``"50gb"``.
         shard_window: How many shards of a domain ``MixtureLoader`` shuffles at a time.
+        eos_id: The token that ends a document. With it, samples also have llm-foundry's ``sequence_id``.
         streaming_kwargs: ``download_retry``, ``download_timeout`` and ``validate_hash``, as in ``streaming.Stream``.
     """
     names = Domains(domains, "`domains`").names
@@ -53,6 +55,7 @@ def open_domains(
         raise ValueError(f"Expected `domains` to name folders inside `local`, but got {listed(outside)}.")
     length = None if max_seq_len is None else as_integer(max_seq_len, "`max_seq_len`", minimum=1)
     dtype, window = _dtype(token_dtype), as_integer(shard_window, "`shard_window`", minimum=1)
+    eos = None if eos_id is None else as_integer(eos_id, "`eos_id`", minimum=0)
     limit = None if cache_limit is None else bytes_to_int(cache_limit)
     backend = _backend(streaming_kwargs)
     if "://" in str(local):
@@ -60,17 +63,14 @@ def open_domains(
     root = Path(local, split or "").expanduser().resolve()
 
     merged = not remote and (root / INDEX).is_file() and not any((root / name / INDEX).exists() for name in names)
-    folders = [
-        Folder(number, (root / name).resolve(), _source(remote, split, name), backend)
-        for number, name in enumerate([""] if merged else names)
-    ]
+    folders = [_folder(i, local, remote, split, name, backend) for i, name in enumerate([""] if merged else names)]
     hashes = (shard.hashes for folder in folders for shard in folder.shards)
     if backend.validate_hash and not all(backend.validate_hash in known for known in hashes):
         warn(f"`validate_hash` is {backend.validate_hash!r}, but some shards were written without that hash.")
     cache = Cache(root, folders, limit, window)
     if merged:
-        return _split_by_set(FolderDataset(cache, folders[0], None, names, dtype, length), names, root)
-    return {name: FolderDataset(cache, folders[i], name, names, dtype, length) for i, name in enumerate(names)}
+        return _split_by_set(FolderDataset(cache, folders[0], None, names, dtype, length, eos), names, root)
+    return {name: FolderDataset(cache, folders[i], name, names, dtype, length, eos) for i, name in enumerate(names)}
 
 
 def merged_domains(local: Path, token_dtype: str) -> list[str]:
@@ -102,10 +102,27 @@ def _backend(options: dict[str, Any]) -> StreamingBackend:
     return given
 
 
-def _source(remote: str | os.PathLike[str] | None, split: str | None, name: str) -> str | None:
+def _folder(
+    number: int,
+    local: str | os.PathLike[str],
+    remote: str | os.PathLike[str] | None,
+    split: str | None,
+    name: str,
+    backend: StreamingBackend,
+) -> Folder:
+    missing = []
+    for parts in [(split, name), (name, split)] if split else [(name,)]:
+        try:
+            return Folder(number, Path(local, *parts).expanduser().resolve(), _source(remote, *parts), backend)
+        except FileNotFoundError as error:
+            missing.append(error)
+    raise FileNotFoundError(" ".join(map(str, missing))) from missing[0].__cause__
+
+
+def _source(remote: str | os.PathLike[str] | None, *parts: str) -> str | None:
     if not remote:
         return None
-    source = os.path.join(remote, split or "", name)
+    source = os.path.join(remote, *parts)
     return source if urlparse(source).scheme else str(Path(source).expanduser().resolve())
 
 
@@ -123,10 +140,13 @@ def _rows_by_set(merged: FolderDataset, root: Path) -> dict[Any, list[int]]:
 
 def _split_by_set(merged: FolderDataset, names: Sequence[str], root: Path) -> dict[str, Dataset[dict[str, Tensor]]]:
     indices = _rows_by_set(merged, root)
-    if absent := [name for name in names if name not in indices]:
+    absent, others = [name for name in names if name not in indices], [name for name in indices if name not in names]
+    if absent and others:  # as with a misspelt name, whose rows would be lost
         raise ValueError(
             f"{root} is one MDS folder, and has no rows of {listed(absent)}: its `set` column has {listed(indices)}."
         )
-    if others := [name for name in indices if name not in names]:
+    if absent:
+        warn(f"{root} has no rows of {listed(absent)}, so those datasets are empty.")
+    if others:
         warn(f"{root} also has rows of {listed(others)}, which are not in `domains` and are left out.")
-    return {name: Subset(merged, indices[name]) for name in names}
+    return {name: Subset(merged, indices.get(name, [])) for name in names}

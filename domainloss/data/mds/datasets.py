@@ -23,10 +23,17 @@ class FolderDataset(Dataset[dict[str, Tensor]]):
     """The rows of one folder. ``name`` is its domain, or ``None`` if it holds several."""
 
     def __init__(
-        self, cache: Cache, folder: Folder, name: str | None, domains: Sequence[str], dtype: str, length: int | None
+        self,
+        cache: Cache,
+        folder: Folder,
+        name: str | None,
+        domains: Sequence[str],
+        dtype: str,
+        length: int | None,
+        eos_id: int | None = None,
     ) -> None:
         self._cache, self._folder, self._name, self._domains = cache, folder, name, domains
-        self._dtype, self._length = np.dtype(dtype), length
+        self._dtype, self._length, self._eos_id = np.dtype(dtype), length, eos_id
         self.shard_sizes, self.shard_window = [int(shard.entry["samples"]) for shard in folder.shards], cache.window
         self._starts = [0, *itertools.accumulate(self.shard_sizes)]
         self._checked: set[int] = set()
@@ -52,7 +59,11 @@ class FolderDataset(Dataset[dict[str, Tensor]]):
                 )
             padding = (0, length - len(ids))
             ids, labels = np.pad(ids, padding), np.pad(labels, padding, constant_values=_IGNORE_INDEX)
-        return {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+        sample = {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+        if self._eos_id is not None:
+            ends = ids == self._eos_id  # an end token belongs to the document that it ends
+            sample["sequence_id"] = torch.from_numpy(ends.cumsum(dtype=np.int64) - ends)
+        return sample
 
     def plan_shards(self, due: Mapping[int, float]) -> None:
         """Called by ``MixtureLoader`` with the shards that it will read, and how soon."""

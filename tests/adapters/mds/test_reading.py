@@ -96,6 +96,35 @@ def test_a_merged_folder_is_split_by_its_set_column(local):
         open_domains(local, ["c4"])
 
 
+def test_a_domain_that_a_merged_folder_lacks_is_empty(local):
+    write(local, rows=3, labels=["wiki", "cc", "cc"])
+    with pytest.warns(DomainLossWarning, match=r"no rows of \['book'\]"):
+        (batch,) = EvalLoader(open_domains(local, ["book", *NAMES]), 8)
+    assert batch["domain"].tolist() == [1, 2, 1]
+
+
+@pytest.mark.parametrize("downloaded", [False, True])
+def test_a_split_may_lie_inside_each_domain(local, tmp_path, downloaded):
+    source = tmp_path / "source"
+    for folder, rows in {"train/cc": 3, "cc/train": 4, "wiki/train": 5, "wiki/val": 6}.items():
+        write(source / folder, rows, labels=["wiki" if "wiki" in folder else "cc"] * rows)
+    where = {"local": local, "remote": source, "cache_limit": "1mb"} if downloaded else {"local": source}
+    data = open_domains(domains=NAMES, split="train", **where)
+    assert {name: len(list(rows)) for name, rows in data.items()} == {"cc": 3, "wiki": 5}
+    assert len(list(open_domains(domains=["wiki"], split="val", **where)["wiki"])) == 6
+    with pytest.raises(FileNotFoundError, match=r"source/val/cc/index\.json.*source/cc/val/index\.json"):
+        open_domains(domains=NAMES, split="val", **where)
+
+
+@pytest.mark.filterwarnings("ignore:A row of")
+def test_an_end_token_belongs_to_the_sequence_that_it_ends(local):
+    write(local / "cc", rows=[[2, 300, 301, 2, 2, 302, 2], [300, 301, 2, 302]])
+    (batch,) = EvalLoader(open_domains(local, ["cc"], max_seq_len=6, eos_id=2), 2)
+    assert batch["sequence_id"].tolist() == [[0, 1, 1, 1, 2, 3], [0, 0, 0, 1, 1, 1]]
+    assert batch["sequence_id"].dtype == torch.int64
+    assert batch["labels"][0].tolist() == [2, 300, 301, 2, 2, 302]
+
+
 @pytest.mark.parametrize("downloaded", [False, True])
 def test_a_bad_folder_is_named(remote, local, downloaded):
     def opened(name):
@@ -118,6 +147,7 @@ def test_a_bad_folder_is_named(remote, local, downloaded):
     [
         ({"shuffle": True}, TypeError, "'shuffle'"),
         ({"token_dtype": "float32"}, ValueError, "token_dtype"),
+        ({"eos_id": -1}, ValueError, "eos_id"),
         ({"max_seq_len": 0}, ValueError, "max_seq_len"),
         ({"download_timeout": 0}, ValueError, "download_timeout"),
         ({"cache_limit": "3kb"}, ValueError, "2 domains with 2 shards each"),
