@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from domainloss._agreement import check_ranks_agree
 from domainloss._checks import as_integer
 from domainloss._ranks import world
+from domainloss.data.batched_reads import batch_readers
 from domainloss.data.rows import PackedRows, RawRow, stack_rows
 from domainloss.domains import Domains
 
@@ -39,7 +40,8 @@ class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
                     f"{type(dataset).__name__}. For MDS folders, use `domainloss.adapters.streaming.open_domains`."
                 )
         self.sizes = [len(dataset) for dataset in self.datasets]
-        self._batched = [isinstance(dataset, PackedRows) or _reads_batches(dataset) for dataset in self.datasets]
+        self._batch_readers = batch_readers(self.datasets)
+        self._raw_rows = [dataset.raw_row if isinstance(dataset, PackedRows) else None for dataset in self.datasets]
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -52,28 +54,21 @@ class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
         return self._checked(ref, sample)
 
     def __getitems__(self, refs: Sequence[SampleRef]) -> list[tuple[SampleRef, Any]]:
-        """One call to each dataset that reads batches, as those of Hugging Face do many times faster."""
-        groups: dict[int, list[SampleRef]] = {}
+        """Packed rows are left as they are stored, for ``Collate`` to make a whole batch of them at once."""
+        read: dict[SampleRef, Any] = {}
+        for dataset, offsets in self._batch_readers:
+            if own := [ref for ref in refs if ref.domain in offsets]:
+                read |= _read_batch(dataset, offsets, own)
+        items = []
         for ref in refs:
-            if self._batched[ref.domain]:
-                groups.setdefault(ref.domain, []).append(ref)
-        read = {domain: iter(self._read_batch(group)) for domain, group in groups.items()}
-        return [next(read[ref.domain]) if ref.domain in read else self[ref] for ref in refs]
-
-    def _read_batch(self, refs: list[SampleRef]) -> list[tuple[SampleRef, Any]]:
-        dataset = self.datasets[refs[0].domain]
-        if isinstance(dataset, PackedRows):
-            return [(ref, dataset.raw_row(ref.sample)) for ref in refs]  # `Collate` makes the tensors
-        try:
-            samples = dataset.__getitems__([ref.sample for ref in refs])
-        except StopIteration:
-            samples = None  # single reads tell which sample raised it
-        if not isinstance(samples, list) or len(samples) != len(refs):  # some datasets return a collated batch
-            return [self[ref] for ref in refs]
-        return [self._checked(ref, sample) for ref, sample in zip(refs, samples, strict=True)]
+            if rows := self._raw_rows[ref.domain]:
+                items.append((ref, rows(ref.sample)))
+            else:
+                items.append(self._checked(ref, read.pop(ref)) if ref in read else self[ref])
+        return items
 
     def _checked(self, ref: SampleRef, sample: Any) -> tuple[SampleRef, Any]:
-        if not isinstance(sample, Mapping):
+        if not isinstance(sample, (dict, Mapping)):  # a check for dict is much quicker
             raise TypeError(
                 f"Expected the samples of {self.names[ref.domain]!r} to be dicts, but sample {ref.sample} is a "
                 f"{type(sample).__name__}."
@@ -81,12 +76,13 @@ class DomainDatasets(Dataset[tuple[SampleRef, Any]]):
         return ref, sample
 
 
-def _reads_batches(dataset: object) -> bool:
-    """Not if a subclass or wrapper has only a ``__getitem__`` of its own, which ``__getitems__`` would bypass."""
-    for kind in type(dataset).__mro__:
-        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
-            return callable(vars(kind).get("__getitems__"))
-    return False
+def _read_batch(dataset: Any, offsets: Mapping[int, int], refs: list[SampleRef]) -> dict[SampleRef, Any]:
+    """Empty if single reads have to take over: to tell which sample raised, or because the dataset collates."""
+    try:
+        samples = dataset.__getitems__([offsets[ref.domain] + ref.sample for ref in refs])
+    except StopIteration:
+        return {}
+    return dict(zip(refs, samples, strict=True)) if isinstance(samples, list) and len(samples) == len(refs) else {}
 
 
 class _SentByValue(torch.Tensor):
@@ -107,9 +103,9 @@ class Collate:
             raise ValueError(f"Expected `sample_key` to differ from `domain_key`, but both are {self.domain_key!r}.")
 
     def __call__(self, items: Sequence[tuple[SampleRef, Any]]) -> MutableMapping[str, Any]:
-        lengths = {sample.length if isinstance(sample, RawRow) else None for _, sample in items}
+        kinds = {(sample.length, sample.eos_id) if isinstance(sample, RawRow) else None for _, sample in items}
         batch: MutableMapping[str, Any]
-        if self.collate_fn is None and len(lengths) == 1 and None not in lengths:
+        if self.collate_fn is None and len(kinds) == 1 and None not in kinds:
             batch = stack_rows([row for _, row in items])
         else:
             batch = self._collate([(ref, one.as_sample() if isinstance(one, RawRow) else one) for ref, one in items])

@@ -53,24 +53,26 @@ class _PackedDocuments(PackedRows):
         if size and not self.num_tokens:
             raise ValueError(f"There is nothing to pack: all {size} documents have length 0.")
 
-    def _read(self, start: int, stop: int) -> RawRow:
+    def raw_row(self, index: int) -> RawRow:
+        start, stop = index * self.length, min((index + 1) * self.length, self.num_tokens)
         # Documents of length 0 are read too, since `lengths` may be wrong about them.
         first, last = self._offsets.searchsorted([start, stop]).tolist()
         first -= int(self._offsets[first] > start)
         last = len(self._dataset) if stop == self.num_tokens else last
         offsets, tokens, labels = self._offsets[first : last + 1].tolist(), [], []
-        for index, document in enumerate(self._documents(first, last), first):
-            begin, end = offsets[index - first : index - first + 2]
+        for number, document in enumerate(self._documents(first, last), first):
+            begin, end = offsets[number - first : number - first + 2]
             if len(document["input_ids"]) != end - begin:
                 raise ValueError(
-                    f"Document {index} has {len(document['input_ids'])} tokens, but was packed as having "
+                    f"Document {number} has {len(document['input_ids'])} tokens, but was packed as having "
                     f"{end - begin}. Either `lengths` is wrong, or the document has changed since."
                 )
             if end > begin:
                 part = slice(max(start - begin, 0), stop - begin)
-                tokens.append(_ids(document, "input_ids", part, index))
-                labels.append(tokens[-1] if document.get("labels") is None else _ids(document, "labels", part, index))
-        return RawRow(self.length, np.concatenate(tokens), [len(piece) for piece in tokens], np.concatenate(labels))
+                tokens.append(_ids(document, "input_ids", part, number))
+                labels.append(tokens[-1] if document.get("labels") is None else _ids(document, "labels", part, number))
+        starts = [offset - start for offset in offsets if start < offset < stop]
+        return RawRow(self.length, np.concatenate(tokens), starts, labels=np.concatenate(labels))
 
     def _documents(self, first: int, last: int) -> list[Mapping[str, Any]]:
         items = self._dataset.__getitems__([SampleRef(0, index) for index in range(first, last)])

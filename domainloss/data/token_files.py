@@ -5,7 +5,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -86,22 +86,19 @@ class _FileRows(PackedRows):
         self._offsets = [0, *accumulate(file.num_tokens for file in files)]
         self.num_tokens = self._offsets[-1]
 
-    def _read(self, start: int, stop: int) -> RawRow:
-        parts, piece_lengths = [], []
-        number = bisect_right(self._offsets, start) - 1
-        while (offset := self._offsets[number]) < stop:
-            tokens, index = _mapped(self._files[number])
-            begin = max(start - offset, 0)
-            part = tokens[begin : stop - offset]
-            cuts = {0, len(part)}
-            if self._eos_id is not None:
-                cuts.update([end + 1 for end in (part == self._eos_id).nonzero()[0].tolist()])
-            if index is not None:
-                cuts.update(index.document_starts(begin, len(part)))
-            parts.append(part)
-            piece_lengths += [after - before for before, after in pairwise(sorted(cuts))]
-            number += 1
-        return RawRow(self.length, parts[0] if len(parts) == 1 else np.concatenate(parts), piece_lengths)
+    def raw_row(self, index: int) -> RawRow:
+        number = bisect_right(self._offsets, index * self.length) - 1
+        tokens, starts = _read(self._files[number], index * self.length - self._offsets[number], self.length)
+        while len(tokens) < self.length and (number := number + 1) < len(self._files):
+            more, later = _read(self._files[number], 0, self.length - len(tokens))
+            starts += [len(tokens) + start for start in [0, *later]]
+            tokens = np.concatenate([tokens, more])
+        return RawRow(self.length, tokens, starts, self._eos_id)
+
+
+def _read(file: TokenFile, begin: int, count: int) -> tuple[NDArray[Any], list[int]]:
+    tokens, index = _mapped(file)
+    return tokens[begin : begin + count], [] if index is None else index.document_starts(begin, count)
 
 
 class _MappedIndex:

@@ -107,3 +107,16 @@ def test_hugging_face_datasets_give_the_batches_that_lists_give(loader, output):
     plain = {"a": numbered(0), "b": numbered(100)}
     data = {name: dataset.from_list(samples).with_format(output) for name, samples in plain.items()}
     assert torch.equal(first(loader(data))["x"], first(loader(plain))["x"])
+
+
+def test_hugging_face_datasets_that_differ_keep_their_own_rows_and_format(tmp_path):
+    dataset = pytest.importorskip("datasets").Dataset
+    data = [dataset.from_list(numbered(100 * number)) for number in range(8)]
+    data[0].save_to_disk(tmp_path)
+    data[0], data[2], data[3] = dataset.load_from_disk(tmp_path), data[2].shuffle(0), data[3].select([5, 1])
+    data[4] = data[4].with_transform(lambda batch: {"x": [-x for x in batch["x"]]})
+    data[5], data[6] = data[5].add_column("y", [1] * 9), data[6].select([])
+    named = dict(zip("abcdefgh", data, strict=True))
+    lists = {name: list(rows) for name, rows in named.items()}
+    ours, plain = (EvalLoader(one, 16, collate_fn=lambda rows: {"rows": rows}) for one in (named, lists))
+    assert [batch["rows"] for batch in ours] == [batch["rows"] for batch in plain]

@@ -171,3 +171,13 @@ def test_a_spawned_worker_gets_paths_and_no_tokens(tmp_path, monkeypatch):
     assert len(pickle.dumps(data)) < 2000
     (there,) = EvalLoader(data, 16, num_workers=1, multiprocessing_context="spawn")
     torch.testing.assert_close(there, here)
+
+
+def test_rows_of_different_files_share_a_batch_and_padding_is_no_eos(tmp_path):
+    narrow, wide = bare(tmp_path / "a.bin", [[1, 0, 2]]), npy(tmp_path / "b.npy", [[70_000, 0, 3]], "i4")
+    data = open_tokens({"a": narrow, "b": wide}, 6, eos_id=0)
+    expected = expected_rows([[1, 0], [2]], 6) + expected_rows([[70_000, 0], [3]], 6) + expected_rows([[1, 0, 2]], 6)
+    for given in (data, data | open_tokens({"c": narrow}, 6)):
+        (batch,) = EvalLoader(given, 3)
+        for key in expected[0]:
+            assert batch[key].tolist() == [row[key] for row in expected[: len(given)]]

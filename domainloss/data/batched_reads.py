@@ -1,0 +1,48 @@
+"""Which datasets can be read a batch at a time, and which of them with one call between them."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class BatchReader(NamedTuple):
+    """A dataset with ``__getitems__``, and the index in it of each domain's first sample."""
+
+    dataset: Any
+    offsets: dict[int, int]
+
+
+def batch_readers(datasets: Sequence[Any]) -> list[BatchReader]:
+    """A call to a Hugging Face dataset costs as much as a dozen rows, so those that are alike are read as one."""
+    groups: list[list[int]] = []
+    for domain, dataset in enumerate(datasets):
+        if _reads_batches(dataset):
+            if groups and _can_be_joined(datasets[groups[-1][0]], dataset):
+                groups[-1].append(domain)
+            else:
+                groups.append([domain])
+    readers = []
+    for group in groups:
+        members, offsets, size = [datasets[domain] for domain in group], {}, 0
+        for domain in group:
+            offsets[domain], size = size, size + len(datasets[domain])
+        joined = members[0] if len(group) == 1 else sys.modules["datasets"].concatenate_datasets(members)
+        readers.append(BatchReader(joined, offsets))
+    return readers
+
+
+def _reads_batches(dataset: object) -> bool:
+    """Not if a subclass or wrapper has only a ``__getitem__`` of its own, which ``__getitems__`` would bypass."""
+    for kind in type(dataset).__mro__:
+        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            return callable(vars(kind).get("__getitems__"))
+    return False
+
+
+def _can_be_joined(first: Any, second: Any) -> bool:
+    return (
+        type(first) is type(second) is getattr(sys.modules.get("datasets"), "Dataset", None)
+        and first.features == second.features
+        and first.format == second.format
+        and (first._indices is None) == (second._indices is None)  # or joining would list every index of the other
+    )
