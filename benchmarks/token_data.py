@@ -3,7 +3,6 @@
 import argparse
 import functools
 import importlib.util
-import itertools
 import json
 import struct
 import tempfile
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, RandomSampler
 
-from benchmarks.measuring import peak_megabytes, seconds
+from benchmarks.measuring import peak_megabytes
 from domainloss import MixtureLoader, open_tokens, pack
 
 CPU = torch.device("cpu")
@@ -74,8 +73,13 @@ def relative_rate(ours: dict[str, Any], plain: Any, options: argparse.Namespace)
     }
     # Enough batches for a turn to include the shuffling, and to outlast what workers prefetched in between.
     batches = max(options.rows // options.batch_size, 1)
-    calls = {name: lambda it=iter(one): sum(1 for _ in itertools.islice(it, batches)) for name, one in loaders.items()}
-    times = seconds(calls, CPU, options.rounds)
+    iterators, times = {name: iter(loader) for name, loader in loaders.items()}, dict.fromkeys(loaders, np.inf)
+    clock = time.perf_counter if options.workers else time.thread_time  # CPU time leaves out other processes
+    for name in list(loaders) * options.rounds:
+        start = clock()
+        for _ in range(batches):
+            next(iterators[name])
+        times[name] = min(times[name], clock() - start)
     return times["plain"] / times["ours"]
 
 

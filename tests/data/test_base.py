@@ -63,7 +63,7 @@ def test_a_sample_key_that_is_in_use_is_refused(loader, key, collate):
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
 def test_a_domain_id_per_token_is_never_overwritten(loader, kind):
     mixed = {"a": [{"domain": kind([0, 0, 1])}] * 6}
-    with pytest.raises(ValueError, match="several domains under 'domain'.*`domain_key`"):
+    with pytest.raises(ValueError, match=r"several domains under 'domain'.*`domain_key`"):
         first(loader(mixed))
     assert first(loader(mixed, domain_key="source", collate_fn=lambda rows: dict(rows[0])))["domain"][2] == 1
     assert first(loader({"a": [{"domain": kind([0, 0, 0])}] * 6}))["domain"].tolist() == [0] * 6
