@@ -95,8 +95,9 @@ class Mixture:
         return isinstance(self.plan.asked, Schedule)
 
     def dropped(self) -> list[str]:
+        """The domains that have no sample left to give, which includes empty ones."""
         counts = zip(self.names, self.delivered.drawn, self._datasets.sizes, strict=True)
-        return [name for name, drawn, size in counts if drawn >= size] if self.on_exhausted == "drop" else []
+        return [name for name, drawn, size in counts if size <= (drawn if self.on_exhausted == "drop" else 0)]
 
     def proportions(self) -> dict[str, float]:
         shares = shares_at(self.plan.in_force, self.delivered.batches)
@@ -135,6 +136,7 @@ class Mixture:
             "on_exhausted": self.on_exhausted,
             "shards": [source.layout for source in self.sources.values()],
             "samples drawn before the resume": self._resumed_at.drawn,
+            "proportions changed at the resume": self.reconfigured,
             "unit": self.plan.unit,
             "mean lengths": self.units_per_sample(),
             "schedule": _digest(astuple(self.plan.asked)) if isinstance(self.plan.asked, Schedule) else None,
@@ -144,7 +146,7 @@ class Mixture:
         return LoaderState(self.seed, self.sources, self.plan, self._means, self.delivered, self.batches_in_epoch)
 
     def resume(self, stored: LoaderState, allow_changes: bool) -> None:
-        state = resumed(stored, self._configured, allow_changes)
+        state = resumed(stored, self._configured, allow_changes, drops=self.on_exhausted == "drop")
         self.checked(state.plan.in_force)
         self.reconfigured = state.plan is self._configured.plan
         self._go_on_from(state)

@@ -107,21 +107,30 @@ def _in_order(shares: Any, names: list[str], what: str) -> Shares:
     return by_name(shares, names, what)
 
 
-def resumed(stored: LoaderState, fresh: LoaderState, allow_changes: bool) -> LoaderState:
-    """The state to go on from, for a loader that was built as ``fresh``."""
+def resumed(stored: LoaderState, fresh: LoaderState, allow_changes: bool, *, drops: bool) -> LoaderState:
+    """The state to go on from, for a loader that was built as ``fresh``. ``drops`` is for on_exhausted='drop'."""
     if stored.seed != fresh.seed:
         raise ValueError(f"The loader state has seed {stored.seed}, but this loader has seed {fresh.seed}.")
     names, old, new = list(fresh.sources), stored.plan, fresh.plan
+    places = dict(zip(stored.sources, zip(stored.position.drawn, stored.position.deficits, strict=True), strict=True))
+    # Version 1 has no digest, but it had neither schedules nor token shares.
+    is_new_kind = isinstance(new.asked, Schedule) or new.unit != "samples"
+    digest = old.configuration or ("" if is_new_kind else new.configuration)
     if not allow_changes:
         _check_same_data(stored.sources, fresh.sources)
-        _warn_if_changed(old, new)
-    if allow_changes and old.configuration != new.configuration:
+        if digest != new.configuration:
+            warn(f"The configured proportions or their unit have changed, but the checkpoint's stay in force. {_ALLOW}")
+    # A dropped domain has lost its stored share, so its new data would never be drawn.
+    is_refilled = drops and any(
+        places[name][0] >= before.size != fresh.sources.get(name, before).size
+        for name, before in stored.sources.items()
+    )
+    if allow_changes and (old.configuration != new.configuration or is_refilled):
         plan = new
     else:
         asked, in_force = (_in_order(each, names, "the loader state") for each in (old.asked, old.in_force))
-        plan = replace(old, asked=asked, in_force=in_force, configuration=old.configuration or new.configuration)
+        plan = replace(old, asked=asked, in_force=in_force, configuration=digest)
 
-    places = dict(zip(stored.sources, zip(stored.position.drawn, stored.position.deficits, strict=True), strict=True))
     sources, means, drawn, deficits = {}, {}, [], []
     for name, source in fresh.sources.items():
         before, (count, deficit) = stored.sources.get(name, source), places.get(name, (0, 0))
@@ -152,13 +161,6 @@ def _check_same_data(stored: Mapping[str, Source], fresh: Mapping[str, Source]) 
                     f"The loader state is from other datasets: the {key} of {name!r} differ, {then} then and {now} "
                     f"now. {_ALLOW}"
                 )
-
-
-def _warn_if_changed(old: Plan, new: Plan) -> None:
-    # Version 1 has no digest, but it had neither schedules nor token shares.
-    is_new_kind = isinstance(new.asked, Schedule) or new.unit != "samples"
-    if old.configuration != new.configuration and (old.configuration or is_new_kind):
-        warn(f"The configured proportions or their unit have changed, but the checkpoint's stay in force. {_ALLOW}")
 
 
 def _packed(shares: Shares) -> Any:

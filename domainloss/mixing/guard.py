@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
@@ -16,6 +16,7 @@ from domainloss.domains import Domains, normalised
 from domainloss.metrics import DomainResult
 
 Vector = NDArray[np.float64]
+SharesUnder = Callable[[Mapping[str, float]], Vector | list[float]]  # from caps by name to every domain's share
 
 TOLERANCE = 1e-13
 _DEFAULTS = {"floor": 0.0, "cap": 1.0, "max_passes": math.inf}
@@ -115,9 +116,8 @@ def moved_inside(guard: Guard, proportions: Mapping[str, float], max_shares: Map
         raise ValueError(
             f"No proportions fit the guard: its floors sum to {low.sum():g} and its caps to {high.sum():g}."
         )
-    moved = dict(
-        zip(shares, fill(np.maximum(current, 1e-300), low, high, 1).tolist(), strict=True)
-    )  # so that 0 can grow
+    weights = np.maximum(current, 1e-300)  # so that 0 can grow
+    moved = dict(zip(shares, fill(weights, low, high, 1).tolist(), strict=True))
     changes = [f"{name} from {shares[name]:.4g} to {moved[name]:.4g}" for name in compress(shares, outside)]
     warn(f"Shares outside the guard's floor and cap are moved inside: {listed(changes)}.")
     return moved

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, SupportsFloat
 
 from domainloss._checks import VERSION_KEY, as_finite, as_float, as_integer, check_same_names, check_stored, listed
@@ -11,7 +12,17 @@ from domainloss._warnings import Backoff, warn
 from domainloss.domains import Domains, by_name, normalised
 from domainloss.metrics import DomainResult, Report
 from domainloss.metrics.no_data import NO_DATA
-from domainloss.mixing.guard import TOLERANCE, Guard, Hold, check_names, hold, limit, moved_inside, within_bounds
+from domainloss.mixing.guard import (
+    TOLERANCE,
+    Guard,
+    Hold,
+    SharesUnder,
+    check_names,
+    hold,
+    limit,
+    moved_inside,
+    within_bounds,
+)
 from domainloss.mixing.rules import Rule, targets_of
 
 _CLIMB_UPDATES = 10
@@ -56,6 +67,8 @@ class Mixer:
         check_names(self.guard, self._domains)
         self._updates = 0
         self._max_shares: dict[str, float] = {}
+        # For caps that depend on the outcome, as those on shares of tokens do.
+        self._find_max_shares: Callable[[SharesUnder], dict[str, float]] | None = None
         self._climbs: dict[str, _Climb] = {}
         self._backoff = Backoff()
         self.proportions = proportions
@@ -104,7 +117,10 @@ class Mixer:
         if len(free) > 1 and any(free.values()):
             proposal = self._propose(free, losses)
             if proposal or self._above_max_shares():
-                shares, limited = limit(self.guard, free, proposal or free, self._max_shares)
+                under = partial(limit, self.guard, free, proposal or free)
+                if find := self._find_max_shares:
+                    self._max_shares = find(lambda caps: list((self._proportions | under(caps)[0]).values()))
+                shares, limited = under(self._max_shares)
                 self._watch_climbs(shares, losses)
                 self._proportions.update(shares)
         if above := self._above_max_shares():

@@ -1,6 +1,7 @@
 """Keeps a loader's proportions within a guard, and in step with a mixer: one update per eval, and one stored state."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from domainloss._warnings import warn
@@ -9,7 +10,7 @@ from domainloss.data.resume import Shares
 from domainloss.domains import Domains, normalised
 from domainloss.metrics import Report
 from domainloss.mixing import Decision, Guard, Mixer, Rule
-from domainloss.mixing.guard import check_names, moved_inside, per_domain, within_bounds
+from domainloss.mixing.guard import SharesUnder, check_names, moved_inside, per_domain, within_bounds
 from domainloss.mixing.mixer import check_guard, check_rule
 from domainloss.mixing.rules import targets_of
 from domainloss.training import log_keys
@@ -60,27 +61,33 @@ class Controller:
             raise ValueError("A Schedule cannot be combined with a rule. Pass `rule=None`, or fixed proportions.")
         names = list(loader.proportions)
         check_names(self.guard, Domains(names))
+        is_new_run = step == 0 and self._loaded is None and loader is not self.loader
         self.loader, self._budget = loader, None
         if self._updated_at is not None and self._updated_at > step:
             self._updated_at = None  # the trainer's clock was reset
-        if self.rule is not None:
-            self._start_mixer(self.rule, loader, step, restore, bool(mixture and mixture.reconfigured))
+        if self.rule is None:
+            self.mixer = self._loaded = None  # or a later rule would go back to these proportions
+        else:
+            if is_new_run:
+                within_bounds(self.guard, normalised(loader.proportions), self._dropped())
+            self._start_mixer(self.rule, loader, restore, bool(mixture and mixture.reconfigured))
         if mixture is None:
             if (moved := moved_inside(self.guard, loader.proportions, {})) != normalised(loader.proportions):
                 loader.set_proportions(moved)
             return
         mixture.reconfigured = False
+        samples_at_end = None
         if self.guard.max_passes is not None and total_steps is not None and isinstance(loader, MixtureLoader):
-            self._budget = PassBudget(mixture, self.guard, total_steps, loader.sampler.global_batch_size)
+            batch_size = loader.sampler.global_batch_size
+            self._budget = PassBudget(mixture, self.guard, total_steps, batch_size)
+            samples_at_end = sum(mixture.delivered.drawn) + (total_steps - step) * batch_size
         mixture.set_limits(self._budget.limits.tolist() if self._budget else None)
         # Fitting the same proportions to the same bounds again would round otherwise than the unbroken run did.
         limits = [per_domain(self.guard, key, names).tolist() for key in _BOUNDS]
-        mixture.fit_once([limits, self._budget and total_steps], lambda asked: self._fitted(asked, step))
+        mixture.fit_once([limits, samples_at_end], lambda asked: self._fitted(asked, step))
 
-    def _start_mixer(self, rule: Rule, loader: Loader, step: int, restore: bool, reconfigured: bool) -> None:
+    def _start_mixer(self, rule: Rule, loader: Loader, restore: bool, reconfigured: bool) -> None:
         proportions = normalised(loader.proportions)
-        if step == 0 and self._loaded is None:
-            within_bounds(self.guard, proportions, self._dropped())
         if self.mixer is None or list(self.mixer.proportions) != list(proportions):
             self.mixer = Mixer(proportions, rule)
         self.mixer.rule, self.mixer.guard = rule, self.guard
@@ -102,6 +109,11 @@ class Controller:
         """A cap of 0 for each domain that the loader can no longer draw from."""
         return dict.fromkeys(self.loader._mixture.dropped() if isinstance(self.loader, MixtureLoader) else (), 0.0)
 
+    def _max_shares(self, proportions: Mapping[str, float], step: int, under: SharesUnder | None) -> dict[str, float]:
+        dropped = self._dropped()
+        live = None if under is None else lambda caps: under({**caps, **dropped})
+        return (self._budget.max_shares(proportions, step, live) if self._budget else {}) | dropped
+
     def update(self, report: Report, step: int) -> dict[str, float]:
         """Follow an eval, on every rank. Returns the values to log, if there was an update."""
 
@@ -117,7 +129,8 @@ class Controller:
             return False
         # The loader may have dropped a domain meanwhile, or someone else may have set its proportions.
         proportions = self.mixer._proportions = normalised(self.loader.proportions)
-        self.mixer._max_shares = (self._budget.max_shares(proportions, step) if self._budget else {}) | self._dropped()
+        self.mixer._max_shares = self._max_shares(proportions, step, None)
+        self.mixer._find_max_shares = partial(self._max_shares, proportions, step) if self._budget else None
         decided = decide(self.mixer)
         if isinstance(self.loader, MixtureLoader):
             self.loader._set_proportions(decided, fitted=True)

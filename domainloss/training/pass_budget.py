@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from itertools import pairwise
+from functools import partial
+from itertools import compress, pairwise
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from domainloss._warnings import warn
 from domainloss.data import Schedule
 from domainloss.data.mixture import Mixture
 from domainloss.data.resume import Shares
-from domainloss.mixing.guard import Guard, Vector, bounds, fill, per_domain
+from domainloss.mixing.guard import Guard, SharesUnder, Vector, bounds, fill, per_domain
 
-_ROUNDS = 2000
+_ROUNDS, _RAMP_PIECES = 2000, 256
 
 
 class PassBudget:
@@ -31,47 +32,77 @@ class PassBudget:
             ]
         )
 
-    def max_shares(self, proportions: Mapping[str, float], step: int) -> dict[str, float]:
-        """The share at which each domain would just reach its limit at the run's end."""
-        shares, lengths = np.array(list(proportions.values())), self._lengths()
-        samples = max(self._total_steps - step, 0) * self._batch_size
-        left, planned = self._left(), samples * _of_samples(shares, lengths)
-        caps = left * lengths * (shares / lengths).sum() / max(samples, 1)
+    def max_shares(
+        self, proportions: Mapping[str, float], step: int, shares_under: SharesUnder | None = None
+    ) -> dict[str, float]:
+        """The share at which each domain would just reach its limit at the run's end.
+
+        ``shares_under`` tells what would take the place of ``proportions`` under given caps.
+        """
+        now = _of_samples(np.array(list(proportions.values())), self._lengths())
+        samples, left = max(self._total_steps - step, 0) * self._batch_size, self._left()
+        ceilings = left / max(samples, 1)
         # A share that was at its cap stays there, although whole samples run a little ahead or behind.
-        at_cap = planned <= left + max(2, math.log(len(shares)))
-        caps = np.where(at_cap, np.maximum(caps, shares), caps)
-        return {name: cap for name, cap in zip(self._names, caps.tolist(), strict=True) if cap < 1}
+        at_cap = samples * now <= left + max(2, math.log(len(now)))
+        ceilings = np.where(at_cap, np.maximum(ceilings, now), ceilings)
+        return self._caps(ceilings, shares_under or (lambda caps: list(proportions.values())))
 
     def cut(self, asked: Shares, step: int) -> Shares:
         """``asked``, under a ceiling for each domain that keeps it within its limit over the remaining steps."""
         schedule = asked if isinstance(asked, Schedule) else Schedule({0: asked})
         wanted = np.array([list(phase.values()) for phase in schedule.phases.values()])
-        samples = _steps_by_phase(schedule, step, self._total_steps) * self._batch_size
+        steps, blends = _stretches(schedule, step, self._total_steps)
+        samples, to_come = steps * self._batch_size, blends.any(0)
         left, lengths, ceilings = self._left(), self._lengths(), np.ones(len(self._names))
-        shares = wanted
+        shares = wanted.copy()
         for _ in range(_ROUNDS):
-            low, high = bounds(self._guard, self._names, dict(zip(self._names, ceilings.tolist(), strict=True)))
-            # A domain without a share gets none: its place in the plan is the user's choice.
-            shares = np.array([fill(w, low, high, 1.0) if n else w for w, n in zip(wanted, samples, strict=True)])
-            used = samples @ _of_samples(shares, lengths)
+            used = samples @ _of_samples(blends @ shares, lengths)
             over = used > left * (1 + 1e-12)
             if not over.any() or (shares.sum(1) < 1 - 1e-9).any():
                 break
-            ceilings[over] = shares[samples > 0].max(0)[over] * left[over] / used[over]
+            ceilings[over] = _of_samples(shares[to_come], lengths).max(0)[over] * left[over] / used[over]
+            for phase in np.flatnonzero(to_come):
+                shares_under = partial(self._filled, wanted[phase])
+                shares[phase] = shares_under(self._caps(ceilings, shares_under))
+        cut = dict(compress(zip(self._names, shares[to_come].max(0, initial=0), strict=True), ceilings < 1))
         if (shares.sum(1) < 1 - 1e-9).any() or (used > left + 0.5).any():
-            short = [name for name, ceiling in zip(self._names, ceilings, strict=True) if ceiling < 1]
             raise ValueError(
                 f"Within the guard's `max_passes` and `cap`, the domains with a share cannot fill the remaining "
-                f"{samples.sum():,.0f} samples of the run: {listed(short)} run out. Train less, raise those limits, or "
+                f"{samples.sum():,.0f} samples of the run: {listed(cut)} run out. Train less, raise those limits, or "
                 "add data."
             )
-        if not (cut := [f"{name} to {top:.4g}" for name, top in zip(self._names, ceilings, strict=True) if top < 1]):
+        if not cut:
             return asked
-        warn(f"To stay within the guard's `max_passes`, these shares are cut: {listed(cut)}.")
+        changes = [f"{name} to {share:.4g}" for name, share in cut.items()]
+        warn(f"To stay within the guard's `max_passes`, these shares are cut: {listed(changes)}.")
         phases = [dict(zip(self._names, row, strict=True)) for row in shares.tolist()]
         if isinstance(asked, Schedule):
             return Schedule(dict(zip(asked.phases, phases, strict=True)), asked.ramp)
         return phases[0]
+
+    def _filled(self, wanted: Vector, caps: Mapping[str, float]) -> Vector:
+        # A domain without a share gets none: its place in the plan is the user's choice.
+        return fill(wanted, *bounds(self._guard, self._names, caps), 1.0)
+
+    def _caps(self, ceilings: Vector, shares_under: SharesUnder) -> dict[str, float]:
+        """From ceilings on the shares of the samples to caps in the unit of the proportions.
+
+        A cap on tokens depends on the mixture's mean sample length, which depends on the caps. Bisection finds both.
+        """
+        lengths = self._lengths()
+
+        def caps_at(mean: float) -> dict[str, float]:
+            caps = np.where(ceilings < 1, ceilings * lengths / mean, 1).tolist()
+            return {name: cap for name, cap in zip(self._names, caps, strict=True) if cap < 1}
+
+        short, long = lengths.min(), lengths.max()
+        if short < long and (_of_samples(free := np.array(shares_under({})), lengths) <= ceilings).all():
+            return caps_at(1 / np.sum(free / lengths))
+        while long > short * (1 + 1e-14):
+            mean = (short + long) / 2
+            is_safe = mean * np.sum(shares_under(caps_at(mean)) / lengths) >= 1 - 1e-14
+            short, long = (short, mean) if is_safe else (mean, long)
+        return caps_at(long)
 
     def _left(self) -> Vector:
         left: Vector = np.maximum(self.limits - self._mixture.delivered.drawn, 0)
@@ -87,12 +118,16 @@ def _of_samples(shares: Vector, lengths: Vector) -> Vector:
     return samples / np.maximum(samples.sum(-1, keepdims=True), 1e-300)
 
 
-def _steps_by_phase(schedule: Schedule, step: int, total_steps: int) -> Vector:
-    """How many of the remaining steps each phase accounts for. A step on a ramp is split between its two ends."""
-    counts = np.zeros(len(schedule.phases) + 1)
+def _stretches(schedule: Schedule, step: int, total_steps: int) -> tuple[Vector, Vector]:
+    """The remaining steps in stretches: the length of each, and a row with each phase's part in its proportions."""
+    steps, blends, phases = [], [], np.eye(len(schedule.phases) + 1)[:, :-1]
     for index, (start, end) in enumerate(pairwise([*schedule.phases, math.inf])):
-        first, last = max(start, step), min(end, total_steps) - 1
-        if first <= last:
-            later = ((first + last) / 2 - start) / (end - start) if schedule.ramp else 0.0
-            counts[index : index + 2] += (last - first + 1) * np.array([1 - later, later])
-    return counts[:-1]
+        first, stop = max(start, step), int(min(end, total_steps))
+        # A straight ramp of tokens is a curve in samples, so it is followed in pieces.
+        pieces = min(stop - first, _RAMP_PIECES if schedule.ramp else 1)
+        for piece in range(pieces):
+            middle = first + (stop - first) * (piece + 0.5) / pieces - 0.5
+            later = (middle - start) / (end - start) if schedule.ramp else 0.0
+            steps.append((stop - first) / pieces)
+            blends.append((1 - later) * phases[index] + later * phases[index + 1])
+    return np.array(steps), np.reshape(blends, (-1, len(schedule.phases)))

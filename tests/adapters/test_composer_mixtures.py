@@ -78,3 +78,17 @@ def test_a_dynamic_run_goes_on_with_other_proportions_only_when_allowed(tmp_path
     assert any("allow_changes" in str(each.message) for each in caught) != allow_changes
     expected = changed if allow_changes else first.state.train_dataloader.proportions
     assert {name: logged(run)[f"metrics/train/{name}_weight"][4] for name in DOMAINS} == expected
+
+
+@pytest.mark.parametrize(("before", "after"), [(DOMAINS[:2], DOMAINS), (DOMAINS, DOMAINS[:0:-1])])
+def test_a_dynamic_run_goes_on_with_a_domain_added_or_removed(tmp_path, before, after):
+    for names, duration in ((before, "4ba"), (after, "8ba")):
+        sizes = dict.fromkeys(names, 20)
+        loader = MixtureLoader(corpus(**sizes), sizes, 4, allow_changes=True)
+        callbacks = [DomainLossMonitor(names), DynamicMixing(ExcessLoss({name: TARGETS[name] for name in names}))]
+        options = {"eval_dataloader": [evaluator(**dict.fromkeys(names, 2))], **saving(tmp_path, "4ba")}
+        run = trainer(train_dataloader=loader, callbacks=callbacks, max_duration=duration, **options)
+        run.fit()
+        run.close()
+    assert [logged(run)[f"metrics/train/{name}_weight"][4] for name in after] == approx([1 / len(after)] * len(after))
+    assert sum(logged(run)[f"metrics/train/{name}_token_share"][7] for name in after) == approx(1)

@@ -81,11 +81,12 @@ def call(function, released, values, by_keyword):
 def assert_takes(function, released):
     today = [each for each in parameters(function) if each[0] != "self"]
     positional = [each for each in released if each[1] == POSITIONAL]
-    assert today[: len(positional)] == positional, function
+    assert [each[:2] for each in today[: len(positional)]] == [each[:2] for each in positional], function
     defaults = {name: default for name, kind, default in today if kind in (POSITIONAL, KEYWORD)}
     for name, kind, default in released:
         if kind in (POSITIONAL, KEYWORD):
-            assert defaults.pop(name, "missing") == default, (function, name)
+            assert name in defaults, (function, name)
+            assert default in (defaults.pop(name), None), (function, name)  # a required one may gain a default
         else:
             assert kind in [each[1] for each in today], (function, name)
     assert None not in defaults.values(), f"{function} has a new parameter without a default"

@@ -14,6 +14,7 @@ from pytest import approx
 from domainloss import DomainLossWarning, MixtureLoader, Schedule
 from tests.checkpoints import through_distributed_checkpoint
 from tests.data.test_mixture_loader import datasets, of_domain, take
+from tests.ranks import run_on_ranks
 
 PHASES = {0: {"a": 1, "b": 0}, 3: {"a": 0.5, "b": 0.5}, 7: {"a": 0.1, "b": 0.9}}
 
@@ -239,3 +240,28 @@ def test_version_1_state_takes_the_configured_proportions_only_when_allowed(allo
     scheduled = MixtureLoader(datasets(9, 9), Schedule(PHASES), 2, allow_changes=True)
     scheduled.load_state_dict(state)
     assert scheduled.proportions == PHASES[3]
+
+
+def test_a_schedule_that_version_1_state_kept_out_is_warned_of_until_it_is_allowed():
+    state = {"format_version": 1, "seed": 0, "domains": ["a", "b"], "sizes": [9, 9], "shards": ["1", "1"]}
+    state |= {"proportions": [0.8, 0.2], "drawn": [8, 2], "deficits": [0, 0], "batches_in_epoch": 5}
+    for _ in range(2):
+        loader = MixtureLoader(datasets(9, 9), Schedule(PHASES), 2)
+        with pytest.warns(DomainLossWarning, match="allow_changes"):
+            loader.load_state_dict(state)
+        state = loader.state_dict()
+    loader = MixtureLoader(datasets(9, 9), Schedule(PHASES), 2, allow_changes=True)
+    loader.load_state_dict(state)
+    assert loader.proportions == PHASES[3]
+
+
+def _resumed_with_own_proportions(rank):
+    loader = MixtureLoader(datasets(9, 9), [1, 1 + rank], 2, allow_changes=True)
+    loader.load_state_dict(MixtureLoader(datasets(9, 9), [1, 1], 2).state_dict())
+    with pytest.raises(ValueError, match="alike on every rank") as caught:
+        loader.check_ranks()
+    return str(caught.value)
+
+
+def test_ranks_that_disagree_on_whether_the_proportions_have_changed_all_raise():
+    assert all("changed at the resume" in message for message in run_on_ranks(2, _resumed_with_own_proportions))

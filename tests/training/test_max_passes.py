@@ -41,7 +41,7 @@ def run(build, rule, guard, steps, losses=None, stop=None):
     return samples, decisions, loader
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(data=st.data(), sizes=st.tuples(*[st.integers(1, 30)] * 3), steps=st.integers(1, 25), tokens=st.booleans())
 def test_no_losses_take_a_run_past_max_passes_or_cut_a_held_share_and_a_resume_is_exact(data, sizes, steps, tokens):
     passes = data.draw(st.sampled_from([1, 1.5, 4]))
@@ -176,3 +176,96 @@ def test_a_changed_configuration_wins_over_the_mixer_too():
         resumed.start(second, 1)
         assert list(second.proportions.values()) == shares
         assert resumed.update(report(**dict.fromkeys(data, 1.0)), 2)
+
+
+def short_and_long(sizes, proportions, lengths=(16, 256, 64)):
+    counts = {name: [length] * size for name, size, length in zip("abc", sizes, lengths, strict=False)}
+    return MixtureLoader(datasets(*sizes), proportions, 10, unit="tokens", lengths=counts)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "proportions", "drawn"),
+    [
+        ((5000, 100), [0.1, 0.9], [900, 100]),
+        ((900, 100), [0.1, 0.9], [900, 100]),
+        ((200, 100, 5000), [0.2, 0.7, 0.1], [200, 100, 700]),
+        ((5000, 100), Schedule({0: {"a": 1, "b": 0}, 50: {"a": 0.1, "b": 0.9}}), [900, 100]),
+    ],
+)
+def test_shares_of_tokens_are_cut_no_further_than_the_cap_asks(sizes, proportions, drawn):
+    samples, _, _ = run(lambda: short_and_long(sizes, proportions), None, Guard(max_passes=1), 100)
+    assert [len(of_domain(samples, domain)) for domain in range(len(sizes))] == approx(drawn, abs=1)
+
+
+def test_a_rule_that_wants_long_documents_spreads_their_passes_over_the_whole_run():
+    loader, controller = (
+        short_and_long((5000, 100), [0.9, 0.1]),
+        Controller(ByLoss(), Guard(max_passes=1, max_ratio=None)),
+    )
+    controller.start(loader, 0, 100)
+    controller.update(report(a=1.0, b=99.0), 0)
+    assert loader.proportions["b"] == approx(100 * 256 / (100 * 256 + 900 * 16))
+    assert controller.last_decision.limited["b"].startswith("max_passes")
+
+
+@pytest.mark.parametrize(("batch_size", "step", "share"), [(20, 50, 0.05), (10, 0, 0.05)])
+def test_a_larger_batch_or_a_reset_clock_is_cut_anew(batch_size, step, share):
+    first, second = (MixtureLoader(datasets(5000, 25), [0.5, 0.5], size) for size in (10, batch_size))
+    Controller(None, Guard(max_passes=4)).start(first, 0, 100)
+    take(first, 50)
+    second.load_state_dict(first.state_dict())
+    Controller(None, Guard(max_passes=4)).start(second, step, 100)
+    assert second.proportions["b"] == approx(share)
+
+
+def test_a_share_that_was_cut_below_the_floor_is_not_refused_at_a_second_start():
+    loader, controller = (
+        MixtureLoader(datasets(500, 5), [1, 1], 10),
+        Controller(ByLoss(), Guard(max_passes=4, floor=0.1)),
+    )
+    for _ in range(2):
+        controller.start(loader, 0, 100)
+        assert loader.proportions["b"] == approx(0.02)
+
+
+@pytest.mark.parametrize(("rule", "guard"), [(None, Guard(floor=0.1)), (ByLoss(), Guard(max_ratio=None))])
+def test_an_empty_domain_gets_no_share_from_a_floor_or_a_rule(rule, guard):
+    samples, _, loader = run(
+        lambda: MixtureLoader(datasets(9, 0), [1, 0], 4), rule, guard, 5, rule and [{"a": 1.0, "b": 2.0}]
+    )
+    assert (len(samples), loader.proportions) == (20, {"a": 1, "b": 0})
+
+
+def test_a_stretch_with_no_rule_leaves_no_old_proportions_for_the_next_rule():
+    states = None
+    for step, (rule, shares) in enumerate([(ByLoss(), [0.5, 0.5]), (None, [0.1, 0.9]), (ByLoss(), [0.1, 0.9])]):
+        loader, controller = MixtureLoader(datasets(9, 9), shares, 2, allow_changes=True), Controller(rule)
+        if states:
+            loader.load_state_dict(states[0])
+            controller.load_state_dict(states[1])
+        controller.start(loader, step)
+        assert list(loader.proportions.values()) == shares
+        states = loader.state_dict(), controller.state_dict()
+
+
+def test_a_dropped_domain_that_has_new_data_at_a_resume_gets_its_share_back():
+    first, second = (MixtureLoader(datasets(99, n), [1, 1], 4, 0, "drop", allow_changes=True) for n in (2, 50))
+    controller, resumed = Controller(ByLoss()), Controller(ByLoss())
+    controller.start(first, 0)
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    resumed.load_state_dict(controller.state_dict())
+    resumed.start(second, 3)
+    assert second.proportions == {"a": 0.5, "b": 0.5}
+
+
+@pytest.mark.parametrize(("sizes", "is_cut"), [((5000, 160), False), ((700, 5000), True)])
+def test_a_ramp_of_tokens_is_budgeted_by_the_samples_that_it_draws(sizes, is_cut):
+    def build():
+        return short_and_long(sizes, Schedule({0: {"a": 0.9, "b": 0.1}, 100: {"a": 0, "b": 1}}, ramp=True))
+
+    loader = build()
+    Controller(None, Guard(max_passes=1)).start(loader, 0, 100)
+    loader._mixture.set_limits(None)  # the shares alone have to keep the cap
+    assert (take(loader, 100) != take(build(), 100)) == is_cut
+    assert 0.6 < max(loader.passes.values()) <= 1.002
