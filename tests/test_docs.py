@@ -8,7 +8,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,11 +65,21 @@ def for_mds():
         for name in names:
             with writer(out=f"data/{split}/{name}", columns={"tokens": "bytes", "set": "str"}) as out:
                 out.write({"tokens": np.arange(4096, dtype="u2").tobytes(), "set": name})
-    Path("data/for_prune/eval").symlink_to("../eval")
-    loading = SimpleNamespace(set_names=names, proportion=[0.8, 0.15, 0.05])
-    sizes = {"max_seq_len": 4096, "device_train_batch_size": 2, "device_eval_batch_size": 2, "seed": 0}
-    cfg = SimpleNamespace(callbacks=SimpleNamespace(data_loading=loading), data_local="data/for_prune", **sizes)
+    dataset = {"local": "data/for_prune", "max_seq_len": 4096, "is_uint16": True}
+    cfg = {"callbacks": {"data_loading": {"dynamic": True, "set_names": names, "proportion": [0.8, 0.15, 0.05]}}}
+    cfg |= {"train_loader": {"dataset": dataset, "num_workers": 8}, "device_train_batch_size": 2, "seed": 0}
+    cfg |= {"eval_loader": {"dataset": dataset | {"split": "../eval"}}, "device_eval_batch_size": 2}
+    cfg = pytest.importorskip("omegaconf").OmegaConf.create(cfg)
     return {"cfg": cfg, "Evaluator": pytest.importorskip("composer").Evaluator}
+
+
+def for_token_files():
+    from tests.data.token_writers import megatron
+
+    for name, size in {"web": 900, "code": 300, "math": 14}.items():
+        Path(name).mkdir()
+        megatron(Path(name, "part.bin"), np.random.default_rng(0).integers(24, size=(size, 100)), sentence=100)
+    return {"model": for_composer()["model"]}
 
 
 GIVEN = {
@@ -78,6 +87,7 @@ GIVEN = {
     "composer.md": for_composer,
     "contributing.md": lambda: {"train_sets": datasets(), "eval_sets": datasets()},
     "transformers.md": for_transformers,
+    "tokens.md": for_token_files,
     "lightning.md": for_lightning,
     "shearing.md": for_mds,
     "streaming.md": for_mds,
