@@ -47,7 +47,7 @@ class StreamTags:
 def tag_streams(dataset: Any, tags: StreamTags) -> None:
     """In place: a copy would share the dataset's shared memory, and release it when either is collected."""
     if stream_tags(dataset) is None:
-        dataset.__class__ = _tagged_class(type(dataset))
+        dataset.__class__ = _tagged_class(dataset.__class__)
     dataset._domainloss_tags = tags
 
 
