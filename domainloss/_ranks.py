@@ -43,7 +43,8 @@ def sum_over_ranks(values: Tensor, group: Any = None, *, to_host: bool = False) 
     if device_type == "cpu":
         total = _lasting_buffer(values.shape, values.dtype, threading.get_ident()).copy_(values)
     else:
-        total = values.to(values.device if values.device.type == device_type else _own(device_type, group), copy=True)
+        device = values.device if values.device.type == device_type else _own_device(device_type, group)
+        total = values.to(device, copy=True)
     dist.all_reduce(total, group=group)
     return total.to("cpu" if to_host else values.device, copy=True)
 
@@ -91,7 +92,7 @@ def _device_type(group: Any) -> str:
     return "cpu" if "cpu" in served else served[0]
 
 
-def _own(device_type: str, group: Any) -> torch.device:
+def _own_device(device_type: str, group: Any) -> torch.device:
     """This rank's accelerator. Without `set_device`, the current one is cuda:0 on every rank."""
     bound: torch.device | None = getattr(group or dist.group.WORLD, "bound_device_id", None)
     if bound is not None or device_type != "cuda" or torch.cuda.current_device() != 0:

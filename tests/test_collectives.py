@@ -98,3 +98,31 @@ def _exchange_and_leave(rank, folder):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_destroying_the_group_right_after_an_exchange_does_not_hang(tmp_path):
     assert run_on_ranks(2, _exchange_and_leave, tmp_path) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "gpus", "bound", "current", "in_use", "expected"),
+    [
+        (1, 4, None, 0, [1], "cuda:1"),  # model.to(rank), and no set_device
+        (0, 4, None, 0, [], "cuda:0"),
+        (2, 4, "cuda:2", 0, [], "cuda:2"),
+        (2, 4, None, 2, [0, 2], "cuda"),
+        (3, 1, None, 0, [], "cuda:0"),  # each rank sees only its own GPU
+        (1, 4, None, 0, [], None),
+        (1, 4, None, 0, [0, 1], None),
+    ],
+)
+def test_host_values_go_to_this_rank_s_gpu_or_are_refused(
+    monkeypatch, local_rank, gpus, bound, current, in_use, expected
+):
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    monkeypatch.setattr(dist, "get_rank", lambda: local_rank)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", in_use.count)
+    group = mock.Mock(bound_device_id=bound and torch.device(bound))
+    if expected:
+        assert _ranks._own_device("cuda", group) == torch.device(expected)
+    else:
+        with pytest.raises(RuntimeError, match="set_device"):
+            _ranks._own_device("cuda", group)

@@ -103,6 +103,10 @@ class Watch:
             pending, self._pending = self._pending, []
             self._emit_findings(_gather(pending))
 
+    def add_findings(self, findings: Iterable[Finding]) -> None:
+        """This rank's findings from an adapter's own check. All ranks emit them by the end of the step."""
+        self._pending += findings
+
     def see_loss(self, loss: Tensor) -> None:
         """The last batch's part of the step's loss. The 0/0 of a batch with no scored token is no data, not a fault."""
         loss = loss.detach().float().mean()
@@ -240,7 +244,8 @@ def _all_reduce(
     domains, sums = local_sums or (None, packed[:0])
     reduced = sum_over_ranks(torch.cat([packed.flatten(), sums.to(packed.device).flatten()]), to_host=True).numpy()
     total, ranks = (dict(zip(values, reduced[start : packed.numel() : 2].tolist(), strict=True)) for start in (0, 1))
-    return total, ranks, domains and Report(domains, reduced[packed.numel() :].reshape(sums.shape)[: len(domains.ids)])
+    table = reduced[packed.numel() :].reshape(sums.shape)
+    return total, ranks, Report(domains, table[: len(domains.names)]) if domains else None
 
 
 def _gather(findings: list[Finding]) -> list[Finding]:

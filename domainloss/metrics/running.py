@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from domainloss._checks import VERSION_KEY, as_integer, check_stored
 from domainloss.domains import Domains
@@ -25,7 +26,8 @@ class RunningLoss:
         self.window = None if window is None else as_integer(window, "`window`", minimum=1)
         self._domains: Domains | None = None
         # The arrays are replaced, never written to, so a shallow copy is a snapshot.
-        self._entries, self._steps_since = np.zeros(0, _ENTRY), np.zeros(0, np.int64)
+        self._entries: NDArray[Any] = np.zeros(0, _ENTRY)
+        self._steps_since: NDArray[np.int64] = np.zeros(0, np.int64)
 
     def add(self, report: Report) -> None:
         """Add one step's report."""

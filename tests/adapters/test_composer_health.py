@@ -1,4 +1,5 @@
 import math
+import sys
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ pytest.importorskip("composer")
 from composer import Callback
 from composer.loggers import FileLogger
 
-from domainloss import MixtureLoader
-from domainloss.adapters.composer import DomainLossMonitor, HealthCallback
+from domainloss import ExcessLoss, MixtureLoader
+from domainloss.adapters.composer import DomainLossMonitor, DynamicMixing, HealthCallback
 from domainloss.health import UnhealthyRunError
 from tests.adapters.composer_run import DOMAINS, Bigram, corpus, hugging_face_model, trainer
 from tests.cli.run import diagnosed
+from tests.host_syncs import PACKAGE, HostSyncs
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -75,3 +77,54 @@ def test_diagnose_reads_the_console_and_the_file_logger(tmp_path, capsys):
     for name, step in {"console.txt": 3, "file.txt": 2}.items():
         finding = diagnosed(tmp_path / name)["non_finite_loss"]
         assert (finding["step"], finding["evidence"]) == (step, {"count": 4, "total": 6})
+
+
+class Counter(Callback):
+    """Our collectives and host syncs in each step, and the collectives in its retry block."""
+
+    def __init__(self):
+        self.steps, self.in_retry_block, self._collectives = [], [], []
+
+    def spy(self, collective):
+        def call(*args, **kwargs):
+            if sys._getframe(1).f_code.co_filename.startswith(PACKAGE):
+                self._collectives.append(sys._getframe(2).f_code.co_name)
+            return collective(*args, **kwargs)
+
+        return call
+
+    def before_dataloader(self, state, logger):
+        self._collectives.clear()
+        self.syncs.places.clear()
+
+    def before_train_batch(self, state, logger):
+        state.auto_microbatching = self.auto_microbatching  # the Trainer refuses "auto" on a CPU
+
+    def after_train_batch(self, state, logger):
+        self.in_retry_block += self._collectives
+
+    def batch_checkpoint(self, state, logger):
+        self.steps.append((list(self._collectives), list(self.syncs.places)))
+
+
+def _counted(rank, auto_microbatching):
+    counter, model, health = Counter(), Bigram(), HealthCallback("raise")
+    # The last row is untrained, so every batch is searched for it.
+    model.embedding = torch.nn.Embedding.from_pretrained(torch.eye(24, 23))
+    loader = MixtureLoader(corpus(web=40, code=20), {"web": 1, "code": 1}, 4)
+    callbacks = [health, DynamicMixing(ExcessLoss({"web": 3, "code": 2})), DomainLossMonitor(DOMAINS), counter]
+    run = trainer(model, train_dataloader=loader, callbacks=callbacks, max_duration="7ba", eval_interval="100ba")
+    for name in ("all_reduce", "all_gather", "all_gather_object", "barrier", "broadcast", "broadcast_object_list"):
+        setattr(torch.distributed, name, counter.spy(getattr(torch.distributed, name)))
+    counter.auto_microbatching, counter.syncs = auto_microbatching, HostSyncs()
+    with counter.syncs:
+        run.fit()
+    return counter.steps, counter.in_retry_block
+
+
+@pytest.mark.parametrize("auto_microbatching", [False, True])
+def test_a_step_makes_two_collectives_and_two_host_syncs_and_none_is_retried(auto_microbatching):
+    for steps, in_retry_block in run_on_ranks(2, _counted, auto_microbatching):
+        assert len(steps[0][1]) > 10  # the first batches are read in full, and the count sees it
+        assert [(len(collectives), len(syncs)) for collectives, syncs in steps[4:]] == [(2, 2)] * 3, steps[4:]
+        assert bool(in_retry_block) != auto_microbatching

@@ -1,6 +1,6 @@
 """Health checks in a Composer run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -105,7 +105,7 @@ def _loss_scale(state: State) -> Scalar | None:
     return current_scale(state.scaler) if state.precision.value == "amp_fp16" else None
 
 
-def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
+def _norms(grads: list[Tensor]) -> list[Tensor] | tuple[Tensor, ...]:
     """In float32, since a float16 norm can overflow. Before torch 2.4, ``_foreach_norm`` takes no dtype."""
     if all(grad.dtype == torch.float32 for grad in grads):
         return torch._foreach_norm(grads)

@@ -1,0 +1,90 @@
+import copy
+import json
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from domainloss import DomainCrossEntropy, RunningLoss
+from domainloss.domains import Domains
+from domainloss.metrics.running import pack_losses, unpack_losses
+from tests.metrics.test_report import report_of
+from tests.ranks import run_on_ranks
+from tests.reference import tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+NAMES = ("code/c", "code/python", "wiki")
+STEPS = st.lists(
+    st.dictionaries(st.sampled_from(NAMES), st.sampled_from(["A", "AB", "BBB", "N"])), min_size=1, max_size=6
+)
+
+
+def through_checkpoint(saved, fresh, folder, *, no_dist=True):
+    dcp.save_state_dict(saved, dcp.FileSystemWriter(folder), no_dist=no_dist)
+    dcp.load_state_dict(fresh, dcp.FileSystemReader(folder), no_dist=no_dist)
+    return fresh
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(STEPS, st.sampled_from([1, 3, None]))
+def test_the_window_is_the_exact_sum_of_its_reports_in_either_stored_version(steps, window):
+    reports, running = [report_of(rows) for rows in steps], RunningLoss(window)
+    for report in reports:
+        earlier, expected = copy.copy(running), running.report()
+        running.add(report)
+        assert earlier.report() == expected
+    kept = reports[-window:] if window else [sum(reports)]
+    since = {name: next((age for age, rows in enumerate(steps[::-1]) if name in rows), None) for name in NAMES}
+    old = {"format_version": 1, "window": window, "reports": [each.to_dict() for each in kept], "steps_since": since}
+    for state in (old, running.state_dict()):
+        loaded = RunningLoss(window)
+        loaded.load_state_dict(json.loads(json.dumps(state, allow_nan=False)))
+        assert loaded.report() == sum(kept)
+        assert {name: loaded.steps_since(name) for name in NAMES} == since
+        assert loaded.state_dict() == running.state_dict()
+    unpacked = unpack_losses(pack_losses(running), Domains(NAMES[::-1]), window)
+    for each in (running, unpacked):
+        each.add(reports[0])
+    assert unpacked.report()._tokens() == running.report()._tokens()
+    assert unpacked.report()._losses() == pytest.approx(running.report()._losses(), nan_ok=True)
+
+
+@pytest.mark.parametrize("steps", [[], [{"wiki": "A"}, {}, {"code/c": "N"}]])
+def test_the_window_goes_whole_through_a_distributed_checkpoint(steps, tmp_path):
+    running, loaded = RunningLoss(5), RunningLoss(5)
+    for rows in steps:
+        running.add(report_of(rows))
+    loaded.load_state_dict(
+        through_checkpoint({"it": running.state_dict()}, {"it": loaded.state_dict()}, tmp_path)["it"]
+    )
+    assert (loaded.report(), loaded.state_dict()) == (running.report(), running.state_dict())
+
+
+def test_an_absent_domain_costs_the_state_only_its_name_and_age():
+    def size(domains):
+        running, report = RunningLoss(100), report_of({"d0": "A"}, [f"d{index}" for index in range(domains)])
+        for _ in range(100):
+            running.add(report)
+        return len(json.dumps(running.state_dict()))
+
+    assert size(1001) - size(1) < 15 * 1000
+
+
+def _resumed_metric(rank, folder):
+    metric, loaded = DomainCrossEntropy(NAMES, backend="torch"), DomainCrossEntropy(NAMES[::-1])
+    metric.update(*tokens("AB"[rank] * (1 + rank)), NAMES[rank])
+    key = f"metric_{rank}"  # the checkpoint takes tensors under one key for copies of each other
+    for each in (metric, loaded):
+        each.persistent(True)
+    alone = torch.__version__ < "2.1"  # which saves no plain tensor of a rank other than the first
+    folder = folder / key if alone else folder
+    state = through_checkpoint({key: metric.state_dict()}, {key: loaded.state_dict()}, folder, no_dist=alone)
+    loaded.load_state_dict(state[key])
+    before, after = metric.report(), loaded.report()
+    return after._tokens(), all(before[name] == after[name] for name in NAMES)
+
+
+def test_each_rank_s_metric_goes_through_a_distributed_checkpoint_and_is_matched_by_name(tmp_path):
+    assert run_on_ranks(2, _resumed_metric, tmp_path) == [({"code/c": 1, "code/python": 2, "wiki": 0}, True)] * 2
