@@ -5,6 +5,7 @@ import itertools
 import random
 import sys
 import warnings
+from collections import Counter, deque
 from functools import partial
 
 import numpy as np
@@ -206,20 +207,126 @@ def test_rows_that_nothing_explains_need_a_declared_order_or_the_column(tmp_path
     assert tokens(lambda features: numbered(features[::-1], column=True)) == expected
 
 
+def recut(rows):
+    tokens = torch.tensor([token for row in rows for token in row])
+    return [part.tolist() for part in tokens.tensor_split(len(rows))]
+
+
+def masked(rows):
+    return [[31 if random.random() < 0.3 else token for token in row] for row in rows]
+
+
+def on_tokens(folder, change, kind=list):
+    """A tracked collator, and samples whose tokens show their domain."""
+    collator = lambda features: as_rows(change([[*map(int, each["input_ids"])] for each in features]))  # noqa: E731
+    track_domains(run := trainer(folder, given={"data_collator": collator}), DOMAINS)
+    rows = [range(9), range(10, 14), range(20, 26), range(9, 2, -1)]
+    random.seed(0)
+    return run.data_collator, [{"input_ids": kind([*row]), "domain": row[0] // 10} for row in rows]
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: [rows[0], *rows[:-1]],
+        lambda rows: masked([rows[0], *rows[:-1]]),
+        lambda rows: [rows[0], *rows[:-1]] if rows[0][0] == 0 else rows,
+        recut,
+        lambda rows: masked(recut(rows)),
+        lambda rows: [row + other for row, other in zip(rows, [*rows[1:], []], strict=True)],
+        lambda rows: masked(sorted(rows, key=len)),
+    ],
+    ids=["repeats", "repeats, masks", "repeats by content", "recuts", "recuts, masks", "appends", "sorts, masks"],
+)
+def test_rows_that_take_another_samples_tokens_are_an_error(tmp_path, change, kind):
+    collator, features = on_tokens(tmp_path, change, kind)
+    with pytest.raises(ValueError, match="another sample's tokens"):
+        collator(features)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        masked,
+        lambda rows: masked([[token // 3 * 6 - 1 for token in row] for row in rows]),
+        lambda rows: masked([[range(32)[token] for token in row] for row in rows]),
+        lambda rows: [random.sample(row, len(row)) for row in rows],
+    ],
+    ids=["masks", "computes with ids", "looks ids up", "permutes tokens"],
+)
+def test_random_changes_within_each_row_only_warn(tmp_path, change):
+    collator, features = on_tokens(tmp_path, change)
+    with pytest.warns(DomainLossWarning, match="keeps_order=True"):
+        assert all(collator(features)["domainloss_ids"].tolist() == [0, 1, 2, 0] for _ in range(20))
+
+
+def changing(folder, change, **options):
+    class Changes(transformers.Trainer):
+        def _prepare_inputs(self, inputs):
+            return {key: change(key, value) for key, value in inputs.items()}
+
+    tracker = track_domains(run := trainer(folder, kind=Changes, per_device_eval_batch_size=7), DOMAINS, **options)
+    run.evaluate()
+    return [tracker.reports["eval"][name].tokens for name in DOMAINS[:2]]
+
+
+def noise(key, value):
+    return value.index_fill(1, torch.tensor([1, 3]), 31) if key == "input_ids" else value
+
+
+def test_a_trainer_that_changes_rows_is_followed_or_refused(tmp_path):
+    expected = [sum(len(row["labels"]) - 1 for row in EVAL if row["domain"] == name) for name in DOMAINS[:2]]
+    assert changing(tmp_path, noise, shift_labels=True) == expected
+    assert changing(tmp_path, lambda _, value: value.flip(0), keeps_order=True) == expected
+    for change in (lambda _, value: value[[0] * len(value)], lambda key, value: noise(key, value.flip(0))):
+        with pytest.raises(ValueError, match="keeps_order=True"):
+            changing(tmp_path, change, shift_labels=True)
+
+
+def test_a_loss_in_16_bits_that_matches_both_alignments_settles_nothing(tmp_path):
+    model = llama().bfloat16()
+    model.loss_function = lambda logits, labels, **_: unshifted_loss(logits, labels)
+    track_domains(run := on_one_batch(tmp_path, model, WEB, max_steps=20, learning_rate=0.03), DOMAINS)
+    for _ in range(2):
+        run.evaluate()
+    run.train()
+    metrics = run.evaluate()
+    assert metrics["eval_web_loss"] == approx(metrics["eval_loss"], rel=2e-2)
+    torch.manual_seed(0)
+    track_domains(run := on_one_batch(tmp_path, bart().bfloat16(), shifted(WEB)), DOMAINS)
+    with pytest.raises(ValueError, match="Pass `shift_labels"):
+        run.evaluate()
+
+
+def test_two_chance_matches_do_not_settle_an_unusual_alignment(tmp_path):
+    track_domains(run := on_one_batch(tmp_path, replaced_loss(), WEB), DOMAINS)
+    for _ in range(2):
+        run.evaluate()
+    run.model.loss_function = replaced_loss(shifts=True).loss_function
+    assert domain_part(run.evaluate()) == approx(expected_eval(run.model, WEB), rel=1e-5)
+
+
 GLOBAL_RNG = random.Random()
 
 
 class Noisy:
     def __init__(self):
         self.calls, self.seen = 0, []
+        self.sizes, self.counts, self.recent, self.by_call = set(), Counter(), deque(maxlen=3), {}
         self.generators = np.random.default_rng(0), torch.Generator().manual_seed(0), np.random.RandomState(0)
 
     def __call__(self, features):
         self.calls += 1
         self.seen.append(len(features))
+        self.sizes.add(len(features))
+        self.counts["calls"] += 1
+        self.recent.append(len(features))
+        self.by_call[self.calls] = None
+        kept = len(self.sizes) + self.counts["calls"] + sum(self.recent) + len(self.by_call)
         own = self.generators[0].random(), torch.rand((), generator=self.generators[1]), self.generators[2].rand()
         shared = [random.random(), np.random.rand(), torch.rand(()), *[GLOBAL_RNG.random() for _ in features]]
-        noise = int(1000 * (sum(own) + sum(shared))) + self.calls + sum(self.seen)
+        noise = int(1000 * (sum(own) + sum(shared))) + self.calls + sum(self.seen) + kept
         return tokenise(features, lambda rows: [[(token + noise) % 29 for token in row] for row in rows])
 
 
@@ -234,7 +341,14 @@ def in_a_closure():
     return collate
 
 
-@pytest.mark.parametrize("collator", [Noisy, lambda: Noisy().__call__, lambda: partial(Noisy()), in_a_closure])
+def with_a_counter():
+    calls = itertools.count()
+    return lambda features: tokenise(features, lambda rows: [[next(calls) % 29, *row] for row in rows])
+
+
+@pytest.mark.parametrize(
+    "collator", [with_a_counter, Noisy, lambda: Noisy().__call__, lambda: partial(Noisy()), in_a_closure]
+)
 def test_collating_samples_alone_changes_neither_random_state_nor_weights(tmp_path, collator):
     ends = []
     for tracked in (False, True):

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import operator
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from domainloss._checks import as_integer
 from domainloss._warnings import Backoff
 from domainloss.adapters.transformers import rows
 from domainloss.adapters.transformers.models import is_stock
-from domainloss.adapters.transformers.probing import keep_state
+from domainloss.adapters.transformers.probing import has_iterator, keep_state
 from domainloss.domains import Domains
 
 IDS_KEY = "domainloss_ids"
@@ -49,30 +51,73 @@ class DomainCollator:
         made = batch.get("input_ids", batch.get("labels")) if isinstance(batch, Mapping) else None
         if not isinstance(made, Tensor):
             raise TypeError("track_domains expected the collator to return a dict with tensor 'input_ids' or 'labels'.")
-        exact = (lambda: self._match_alone(batch, features), lambda: self._match_column(batch, ids))
-        samples = rows.samples_of(made, tokens, ids, self._keeps_order, self._backoff, *exact)
+        if len(made) != len(features):
+            samples = rows.split_joined(made, tokens)
+        elif self._keeps_order or len(made) == 1:
+            samples = torch.arange(len(made))
+        else:
+            samples = torch.tensor(self._find_order([*map(rows.as_bytes, made)], tokens, batch, features, ids))
         batch = without_ids(batch)
         batch.update({IDS_KEY: torch.tensor(ids)[samples], SAMPLES_KEY: samples})
         return batch
 
-    def _match_alone(self, batch: Mapping[str, Any], features: list[dict[str, Any]]) -> Tensor | None:
+    def _find_order(self, made: list[bytes], tokens: list[bytes], batch: Any, features: Any, ids: list[int]) -> Any:
+        """Each row's sample, from the cheapest evidence that tells."""
+        telling = all(tokens) and len(set(tokens)) == len(set(zip(tokens, ids, strict=True)))  # none is in two domains
+        order = telling and rows.match(made, tokens, rows.equal_but_for_padding)
+        if order := order or self._match_alone(batch, features) or self._match_column(batch, ids):
+            return order
+        traced = self._trace(features, ids) if all(tokens) else []
+        whole = telling and all(len(found) <= 1 for found in traced)
+        if order := whole and rows.match(made, tokens, bytes.__contains__):
+            return order
+        if len(set(ids)) > 1:
+            repeats = telling and all(any(rows.equal_but_for_padding(row, each) for each in tokens) for row in made)
+            if repeats or any(found - {own} for found, own in zip(traced, ids, strict=False)):
+                raise ValueError(
+                    f"track_domains cannot tell the domains: a row has another sample's tokens. {rows.ADVICE} If it "
+                    "reorders the rows, have it return each row's domain id under `domain_key`."
+                )
+            self._backoff.warn(
+                "order",
+                "track_domains cannot tell which sample each row of a batch came from, and assumes that their order "
+                "is kept. If it is, pass `keeps_order=True`. If not, the losses go to the wrong domains: have the "
+                "collator return each row's domain id under `domain_key`.",
+            )
+        return list(range(len(ids)))
+
+    def _collate_again(self, batches: list[list[dict[str, Any]]], keys: list[str]) -> list[list[Tensor]]:
+        """Those fields of each batch, or nothing if the collator refuses one, as it may a batch of one."""
+        if has_iterator(self._collator):
+            return []
+        with keep_state(self._collator, variables=True), contextlib.suppress(Exception):
+            made = (self._collator([{k: _copy(v) for k, v in each.items()} for each in batch]) for batch in batches)
+            return [[batch[key] for key in keys] for batch in made]
+        return []
+
+    def _match_alone(self, batch: Mapping[str, Any], features: list[dict[str, Any]]) -> list[int] | None:
         """Matches each row to the sample that gives the same row when it is collated alone."""
         keys = [key for key in ("input_ids", "labels") if getattr(batch.get(key), "ndim", 0) == 2]
-        alone = []
-        # A collator may refuse a batch of one, or change its samples in place.
-        with keep_state(self._collator, variables=True), contextlib.suppress(Exception):
-            for feature in features:
-                sample = {k: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v) for k, v in feature.items()}
-                single = self._collator([sample])
-                alone.append([single[key] for key in keys])
-        return rows.match_alone([batch[key] for key in keys], alone) if keys and len(alone) == len(features) else None
+        alone = self._collate_again([[feature] for feature in features], keys)
+        return rows.match_alone([batch[key] for key in keys], alone) if keys and alone else None
 
-    def _match_column(self, batch: Mapping[str, Any], ids: list[int]) -> Tensor | None:
+    def _match_column(self, batch: Mapping[str, Any], ids: list[int]) -> list[int] | None:
         """Matches by the domains that the collator returned, one per row."""
         column = batch.get(self._key)
         if not isinstance(column, Tensor) or column.shape != (len(ids),):
             return None
-        return rows.match(column.tolist(), ids, lambda row, sample: row == sample, [0] * len(ids))
+        return rows.match(column.tolist(), ids, operator.eq, size=int)
+
+    def _trace(self, features: list[dict[str, Any]], ids: list[int]) -> list[set[int]]:
+        """The domains that reach each row, if every token is replaced with a mark of its sample's domain."""
+        # Above every token id, within int32, and spaced so that arithmetic on one mark does not give another.
+        mark_of, marked = {domain: 2**30 + 100_003 * place for place, domain in enumerate(set(ids))}, []
+        for feature, domain in zip(features, ids, strict=True):
+            marks = np.full(np.shape(tokens := feature["input_ids"]), mark_of[domain])
+            as_given = torch.from_numpy if isinstance(tokens, Tensor) else np.asarray
+            marked.append(feature | {"input_ids": marks.tolist() if isinstance(tokens, list) else as_given(marks)})
+        made = [row for (batch,) in self._collate_again([marked], ["input_ids"]) for row in batch]
+        return [{domain for domain, mark in mark_of.items() if mark in row} for row in made]
 
     def _id(self, value: Any) -> int:
         what = f"The column {self._key!r}"
@@ -84,6 +129,11 @@ class DomainCollator:
         if not 0 <= number < (count := len(self._domains.names)):
             raise ValueError(f"{what} has the id {number}, but `domains` has ids from 0 to {count - 1}.")
         return number
+
+
+def _copy(value: Any) -> Any:
+    """A collator may change its samples in place. ``deepcopy`` of a view would copy the whole dataset's storage."""
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def without_ids(batch: Mapping[str, Any]) -> Any:

@@ -59,7 +59,7 @@ class HealthCallback(TrainerCallback):
         shifts = shift.usual if shift.declared is None else shift.declared
         own_loss = shift.usual is None or not shift.stock
         self._watch.start(trainer.model, trainer.optimizer, vocab_size(trainer.model), shifts, own_loss=own_loss)
-        self._step_is_open = False
+        self._step_is_open, self._batches = False, 0
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._watch.finish()
@@ -69,8 +69,9 @@ class HealthCallback(TrainerCallback):
         if not self._is_registered():
             return original(model, inputs, *args, **kwargs)
         self._step_is_open = True
-        step, undeclared = self._trainer.state.global_step + 1, self._shift.declared is None
-        is_checked = undeclared and isinstance(inputs, Mapping) and self._watch._batches < _CHECKED_BATCHES
+        step = self._trainer.state.global_step + 1
+        self._batches += 1
+        is_checked = self._shift.declared is None and isinstance(inputs, Mapping) and self._batches <= _CHECKED_BATCHES
         self._suspected = [replace(finding, step=step) for finding in shifted_twice(inputs)] if is_checked else []
         # Labels that are already shifted are a fault only if the loss shifts them again, which the forward pass shows.
         batch = {**inputs, "shift_labels": inputs["labels"]} if self._suspected else inputs
@@ -87,7 +88,7 @@ class HealthCallback(TrainerCallback):
             loss = original(model, inputs, *args, **kwargs)
         matched = {each for scored in passes for each in shift.matching(scored, loss, kwargs.get("num_items_in_batch"))}
         if matched == {True} or (not matched and shift.usual and shift.stock):
-            self._watch._pending += suspected
+            self._watch.add_findings(suspected)
         return loss
 
     def _after_step(self, original: Method, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:

@@ -3,9 +3,10 @@
 import contextlib
 import gc
 import random
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,29 @@ def keep_state(code: object, *, variables: bool) -> Iterator[None]:
                 stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
         # No further, and not through globals: other threads may be changing those objects.
         for each in _reachable(code, depth=4, with_globals=False) if variables else ():
-            if type(each) is dict:
-                stack.callback(each.update, each.copy())
-            elif type(each) is list:
-                stack.callback(each.__setitem__, slice(None), each.copy())
+            if type(each) in (dict, defaultdict, Counter, list, deque, set):
+                stack.callback(_restore, each, each.copy())
             elif type(each) is CellType and gc.get_referents(each):
                 stack.callback(setattr, each, "cell_contents", each.cell_contents)
         yield
+
+
+def has_iterator(code: object) -> bool:
+    """Whether ``code`` holds state such as an ``itertools.count``, which cannot be wound back."""
+    kinds = {type(each) for each in _reachable(code, depth=4, with_globals=False)}
+    return any(kind is GeneratorType or kind.__module__ == "itertools" for kind in kinds)
+
+
+def _restore(container: Any, saved: Any) -> None:
+    if isinstance(container, dict):  # never emptied, since it may hold the attributes of an object in use
+        for key in container.keys() - saved.keys():
+            del container[key]
+        dict.update(container, saved)
+    elif isinstance(container, list):
+        container[:] = saved
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(saved)
 
 
 def _reachable(code: object, depth: int, with_globals: bool) -> list[Any]:

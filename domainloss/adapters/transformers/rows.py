@@ -1,16 +1,14 @@
 """Finds the sample that each row of a batch came from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from domainloss._warnings import Backoff
-
 _TOKEN = 8  # bytes
-_ADVICE = "Use a collator that gives one row per sample, or that joins whole samples in order."
+ADVICE = "Use a collator that gives one row per sample, or that joins whole samples in order."
 
 
 def as_bytes(tokens: Any) -> bytes:
@@ -18,54 +16,7 @@ def as_bytes(tokens: Any) -> bytes:
     return np.asarray(tokens.cpu() if isinstance(tokens, Tensor) else tokens, dtype=np.float64).tobytes()
 
 
-def samples_of(rows: Tensor, tokens: list[bytes], ids: list[int], in_order: bool, backoff: Backoff, *more: Any) -> Any:
-    """Each row's sample, or each token's if samples were joined. ``more`` has functions that may find the order."""
-    if len(rows) != len(tokens):
-        return _split_joined(rows, tokens)
-    if in_order or len(rows) == 1:
-        return torch.arange(len(rows))
-    made, sizes = [as_bytes(row) for row in rows], [len(sample) for sample in tokens]
-    telling = all(tokens) and len(set(tokens)) == len(set(zip(tokens, ids, strict=True)))  # none is in two domains
-    for find in (
-        lambda: match(made, tokens, _equal_but_for_padding, sizes) if telling else None,
-        *more,
-        lambda: match(made, tokens, bytes.__contains__, sizes) if telling else None,
-    ):
-        if (order := find()) is not None:
-            return order
-    if len(set(ids)) > 1:
-        backoff.warn(
-            "order",
-            "track_domains cannot tell which sample each row of a batch came from, and assumes that their order is "
-            "kept. If it is, pass `keeps_order=True`. If not, the losses go to the wrong domains: have the collator "
-            "return each row's domain id under `domain_key`.",
-        )
-    return torch.arange(len(rows))
-
-
-def match(rows: list[Any], samples: list[Any], fits: Callable[[Any, Any], bool], sizes: list[int]) -> Tensor | None:
-    """Each row's sample, or ``None`` unless every sample ``fits`` a row of its own."""
-    free, order = list(range(len(rows))), [0] * len(rows)
-    # Longest first, since a short sample may also fit the row of a longer one that starts with it.
-    for index in sorted(free, key=lambda index: -sizes[index]):
-        row = next((row for row in [index] * (index in free) + free if fits(rows[row], samples[index])), None)
-        if row is None:
-            return None
-        free.remove(row)
-        order[row] = index
-    return torch.tensor(order)
-
-
-def match_alone(batch: list[Tensor], alone: list[list[Tensor]]) -> Tensor | None:
-    """``batch`` has the inputs and the labels, and ``alone`` has the same for each sample collated by itself."""
-    if any(len(fields[0]) != 1 for fields in alone):
-        raise ValueError(f"The collator cuts samples anew, so a row may have another sample's tokens. {_ADVICE}")
-    rows, samples = ([[*map(as_bytes, fields)] for fields in each] for each in (zip(*batch, strict=True), alone))
-    sizes = [sum(map(len, sample)) for sample in samples]
-    return match(rows, samples, lambda row, sample: all(map(_equal_but_for_padding, row, sample)), sizes)
-
-
-def _equal_but_for_padding(row: bytes, sample: bytes) -> bool:
+def equal_but_for_padding(row: bytes, sample: bytes) -> bool:
     """Whether the row is the sample, padded or truncated at one end."""
     if len(row) <= len(sample):
         return sample.startswith(row) or sample.endswith(row)
@@ -73,11 +24,54 @@ def _equal_but_for_padding(row: bytes, sample: bytes) -> bool:
     return any(len(padding) < len(row) and padding[_TOKEN:] == padding[:-_TOKEN] for padding in paddings)
 
 
-def _split_joined(rows: Tensor, tokens: list[bytes]) -> Tensor:
+def match(rows: list[Any], samples: list[Any], fits: Callable[[Any, Any], bool], size: Any = len) -> list[int] | None:
+    """Each row's sample, or ``None`` unless every sample ``fits`` a row of its own."""
+    free, order = list(range(len(rows))), [0] * len(rows)
+    # Longest first, since a short sample may also fit the row of a longer one that starts with it.
+    for index in sorted(free, key=lambda index: -size(samples[index])):
+        row = next((row for row in [index] * (index in free) + free if fits(rows[row], samples[index])), None)
+        if row is None:
+            return None
+        free.remove(row)
+        order[row] = index
+    return order
+
+
+def match_alone(batch: list[Tensor], alone: list[list[Tensor]]) -> list[int] | None:
+    """``batch`` has the inputs and the labels, and ``alone`` has the same for each sample collated by itself."""
+    if any(len(fields[0]) != 1 for fields in alone):
+        raise ValueError(f"The collator cuts samples anew, so a row may have another sample's tokens. {ADVICE}")
+    rows, samples = ([[*map(as_bytes, fields)] for fields in each] for each in (zip(*batch, strict=True), alone))
+    return match(rows, samples, lambda *pair: all(map(equal_but_for_padding, *pair)), lambda each: sum(map(len, each)))
+
+
+def split_joined(rows: Tensor, tokens: list[bytes]) -> Tensor:
+    """Each token's sample, where the samples were joined into one row."""
     if len(rows) != 1 or not any(tokens) or not as_bytes(rows).startswith(b"".join(tokens)):
         raise ValueError(
-            f"track_domains cannot tell the domains of {len(rows)} rows from {len(tokens)} samples. {_ADVICE}"
+            f"track_domains cannot tell the domains of {len(rows)} rows from {len(tokens)} samples. {ADVICE}"
         )
     lengths = [len(sample) // _TOKEN for sample in tokens]
     lengths[-1] += rows.shape[1] - sum(lengths)  # padding
     return torch.arange(len(tokens)).repeat_interleave(torch.tensor(lengths))[None]
+
+
+def follow(before: Mapping[str, Tensor], after: Mapping[str, Tensor], keeps_order: bool) -> Any:
+    """Where each row was before a Trainer subclass changed the batch's ``input_ids``."""
+    made, tokens = ([*map(as_bytes, batch["input_ids"])] for batch in (after, before))
+    if len(made) != len(tokens):
+        return split_joined(after["input_ids"], tokens)
+    if order := match(made, tokens, equal_but_for_padding):
+        return order
+    # Masking and noise change the inputs, but leave each label, or the token that became one, in its place.
+    labels = after["labels"].cpu()
+    places = [before[key][:, : labels.shape[1]].cpu() for key in ("labels", "input_ids")]
+    stayed = any(each.shape == labels.shape and ((labels == each) | (labels == -100)).all() for each in places)
+    if order := (not stayed and match(made, tokens, bytes.__contains__)):
+        return order
+    if not stayed and not keeps_order:
+        raise ValueError(
+            "track_domains cannot tell which sample each row came from, as the trainer changes the collator's rows. "
+            "If each row keeps its place, and takes no tokens from another, pass `keeps_order=True`."
+        )
+    return list(range(len(made)))

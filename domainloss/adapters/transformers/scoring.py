@@ -57,7 +57,7 @@ def _score(batch: Mapping[str, Any], source: Tensor, shift: bool, token_losses: 
     if source.shape[:-1] == labels.shape:
         return Scores(token_losses(source, labels), labels)
     # TRL's fused head leaves out the last position, unless it was given shifted labels.
-    if source.shape in (labels.shape, labels[:, :-1].shape):
+    if source.shape == labels.shape or (shift and source.shape == labels[:, :-1].shape):
         return Scores(-source.detach(), labels[:, : source.shape[1]])
     return None
 

@@ -15,13 +15,13 @@ _ADVICE = "Pass `shift_labels=True` if position t predicts `labels[t + 1]`, or `
 
 
 class Shift:
-    """``candidates`` has the alignments to score a batch with: both, until two batches in a row agree on one."""
+    """``candidates`` has the alignments to score a batch with: both, until batches in a row agree on one."""
 
     def __init__(self, trainer: Any, declared: bool | None) -> None:
         self.declared, self.usual, self.stock = declared, usual_shift(trainer), has_stock_head(trainer.model)
         self.candidates = [self.usual is not False, self.usual is False] if declared is None else [declared]
         self._ranks, self._backoff = trainer.accelerator.num_processes, Backoff()
-        self._last: bool | None = None
+        self._answers: list[bool] = []
 
     def of(self, scored: Pass, returned: Any, num_items: Any) -> bool:
         """The alignment of this pass, for which ``compute_loss`` gave ``returned``."""
@@ -35,13 +35,15 @@ class Shift:
         shift = matched[0] if len(matched) == 1 else self.usual is not False
         if shift and matched != [True] and not are_inputs and "shift_labels" not in scored.batch:
             message = "track_domains cannot tell whether the loss shifts these labels"
-            if self.usual is None or (not self.stock and shifted_twice(scored.batch)):
+            if self.usual is None or ((matched or not self.stock) and shifted_twice(scored.batch)):
                 raise ValueError(f"{message}. {_ADVICE}")
             self._backoff.warn("shift", f"{message}, and assumes that it does, as in most causal models. {_ADVICE}")
-        # One batch is not enough: an untrained model has almost the same loss under both alignments.
-        if shift == self._last:
-            self.candidates = [shift]
-        self._last = shift
+        # An untrained model has almost the same loss under both alignments, so it may match both, or the wrong one.
+        if len(matched) < 2:
+            needed = 2 if shift == self.candidates[0] else 8
+            self._answers = [*self._answers[-7:], shift]
+            if self._answers[-needed:] == [shift] * needed:
+                self.candidates = [shift]
         return shift
 
     def matching(self, scored: Pass, returned: Any, num_items: Any) -> list[bool]:

@@ -13,11 +13,10 @@ from transformers import Trainer
 
 from domainloss._agreement import check_ranks_agree
 from domainloss._checks import listed
-from domainloss._warnings import Backoff
 from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator, without_ids
 from domainloss.adapters.transformers.main_pass import MainPass
 from domainloss.adapters.transformers.models import has_own_loss, is_stock
-from domainloss.adapters.transformers.rows import as_bytes, samples_of
+from domainloss.adapters.transformers.rows import follow
 from domainloss.adapters.transformers.scoring import record_passes, same_tokens
 from domainloss.adapters.transformers.set_up import check_set_up
 from domainloss.adapters.transformers.shift import Shift
@@ -48,7 +47,7 @@ def track_domains(
         domains: The names. Ids in the column index this list.
         domain_key: The column that holds each sample's domain, as a name or an id.
         shift_labels: Whether position t predicts ``labels[t + 1]``. Needed only if a message asks for it.
-        keeps_order: Declares that row i of every batch comes from sample i. Needed only if a warning asks for it.
+        keeps_order: Declares that row i of every batch comes from sample i. Needed only if a message asks for it.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"Expected `trainer` to be a transformers Trainer, but got {type(trainer).__name__}.")
@@ -94,7 +93,7 @@ class DomainTracker:
         self.reports: dict[str, Report] = {}
         self._trainer, self._domains, self._key, self._keeps_order = trainer, domains, key, keeps_order
         self._train, self._shift = Tracker(domains.names), Shift(trainer, shift)
-        self._main_pass, self._backoff = MainPass(is_stock(trainer.compute_loss)), Backoff()
+        self._main_pass = MainPass(is_stock(trainer.compute_loss))
         self._batch: _Batch | None = None
         self._loop: _EvalLoop | None = None
 
@@ -164,8 +163,7 @@ class DomainTracker:
             return original(model, without_ids(inputs), *args, **kwargs)
         ids, real, before = batch.inputs[IDS_KEY], batch.real, batch.inputs.get("input_ids")
         if ids.ndim == 1 and not same_tokens(inputs.get("input_ids"), before):  # a subclass may have moved the rows
-            tokens = [as_bytes(row) for row in batch.inputs["input_ids"]]
-            order = samples_of(inputs["input_ids"], tokens, ids.tolist(), self._keeps_order, self._backoff)
+            order = follow(batch.inputs, inputs, self._keeps_order)
             ids, real = ids[order], None if real is None else real[order]
         with record_passes(model, inputs, self._shift.candidates, batch.tracker.token_losses) as passes:
             returned = original(model, inputs, *args, **kwargs)
