@@ -19,7 +19,7 @@ from domainloss.kernels import (
     torch_backend,
 )
 from domainloss.kernels.checks import LOGIT_DTYPES, check_backend
-from domainloss.kernels.layout import Column, Partial
+from domainloss.kernels.layout import Batch, Column, Partial
 
 _OLDEST_TRITON = (3, 3)
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -111,7 +111,11 @@ def _check_available(name: str, device: torch.device) -> None:
 
 
 def _probe(name: str, device: torch.device) -> None:
-    with torch.inference_mode(), _syncs_allowed(device):
+    with torch.inference_mode(), contextlib.ExitStack() as cleanup:
+        # A user's hunt for host syncs must not fail the probe, and so change the backend that it examines.
+        if device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):
+            cleanup.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode(0)
         for found, expected in zip(_results(load(name), device), _results(torch_backend, device), strict=True):
             if not torch.allclose(found, expected, rtol=1e-4, atol=1e-6, equal_nan=True):
                 raise RuntimeError(
@@ -138,23 +142,10 @@ def _results(kernels: ModuleType, device: torch.device) -> Iterator[Tensor]:
         kernels.partial_sums(logits[..., first:end], targets, out, first)
     yield partials.losses(partials.merged(slices), targets, vocab_size)
     sums = torch.zeros(3, len(Column), dtype=torch.float64, device=device)
-    kernels.accumulate(sums, losses, labels, domain_ids, labels, None, vocab_size, -100, False)
+    kernels.accumulate(sums, Batch(losses, labels, domain_ids, labels, None, vocab_size - 1, -100, False))
     yield sums
     # Long rows, packed rows and many domains take other paths.
     steps = torch.arange(600, device=device).view(2, 300)
     sums = torch.zeros(131, len(Column), dtype=torch.float64, device=device)
-    kernels.accumulate(sums, steps.float(), steps, steps % 131, None, steps // 170, 599, -100, True)
+    kernels.accumulate(sums, Batch(steps.float(), steps, steps % 131, None, steps // 170, 598, -100, True))
     yield sums
-
-
-@contextlib.contextmanager
-def _syncs_allowed(device: torch.device) -> Iterator[None]:
-    """Keep a user's hunt for host syncs from failing the probe, and so changing the backend that it examines."""
-    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
-    if mode:
-        torch.cuda.set_sync_debug_mode(0)
-    try:
-        yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)

@@ -101,25 +101,6 @@ def scored_losses(logits: Tensor, labels: Tensor, *, ignore_index: int) -> Tenso
     return operators.scored_losses(logits, whole(labels), ignore_index)
 
 
-def accumulate(
-    sums: Tensor,
-    losses: Tensor,
-    labels: Tensor,
-    domain_ids: Tensor,
-    num_bytes: Tensor | None,
-    *,
-    vocab_size: int | None,
-    ignore_index: int,
-    shift_labels: bool,
-    backend: str,
-    sequence_ids: Tensor | None = None,
-) -> None:
-    """Add a batch to ``sums`` in place, as ``layout`` describes. The other tensors are plain ``[rows, length]``."""
-    operators.accumulate(
-        sums, losses, labels, domain_ids, num_bytes, sequence_ids, vocab_size, ignore_index, shift_labels, backend
-    )
-
-
 def _check_settings(
     labels: Tensor, ignore_index: int, shift_labels: bool, backend: str, vocab_group: Any, *inputs: Tensor | None
 ) -> None:

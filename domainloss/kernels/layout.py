@@ -1,10 +1,26 @@
-"""What every backend writes: the table of sums, and the partial sums of a slice of the vocabulary.
+"""What every backend reads and writes: a batch, the table of sums, and the partial sums of a slice of the vocabulary.
 
 The table is float64, with one row per domain and a last row of fault counts. Every entry is additive, so batches, ranks
 and roll-ups all combine by addition. The order of the columns is part of the stored metric state.
 """
 
 from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """What is added to the table. The tensors are plain ``[rows, length]``."""
+
+    losses: Tensor
+    labels: Tensor
+    domain_ids: Tensor
+    num_bytes: Tensor | None
+    sequence_ids: Tensor | None
+    last_label: int  # the largest that is in range
+    ignore_index: int
+    shift_labels: bool
 
 
 class Column(IntEnum):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from domainloss.kernels import threads
-from domainloss.kernels.layout import IGNORED, Column, Fault
+from domainloss.kernels.layout import IGNORED, Batch, Column, Fault
 from domainloss.kernels.numba_rows import FORMATS, fill_results, kernel
 
 _LOGITS_PER_THREAD = 2**19  # less work than this does not pay for waking a thread
@@ -42,33 +42,17 @@ def _fill(logits: Tensor, targets: Any, out: Tensor, ignored: int, first: int, *
     out.numpy()[...] = results
 
 
-def accumulate(
-    sums: Tensor,
-    losses: Tensor,
-    labels: Tensor,
-    domain_ids: Tensor,
-    num_bytes: Tensor | None,
-    sequence_ids: Tensor | None,
-    vocab_size: int | None,
-    ignore_index: int,
-    shift_labels: bool,
-) -> None:
+def accumulate(sums: Tensor, batch: Batch) -> None:
     """Add to ``sums``, in one thread: there is next to no work, and the order must be fixed."""
-    targets, batch = _array(labels, torch.int64), np.zeros(sums.shape)
-    _add_batch(
-        batch,
-        _array(losses.detach(), torch.float64),
-        targets,
-        _array(domain_ids, torch.int64),
-        targets if num_bytes is None else _array(num_bytes, torch.int64),
-        targets if sequence_ids is None else _array(sequence_ids, torch.int64),
-        num_bytes is not None,
-        sequence_ids is not None,
-        2**63 - 1 if vocab_size is None else vocab_size - 1,
-        ignore_index,
-        int(shift_labels),
-    )
-    sums.numpy()[...] += batch
+    added, losses = np.zeros(sums.shape), _array(batch.losses.detach(), torch.float64)
+    # Zeros stand in for what is not given: no bytes, and one sequence to a row.
+    integers = [
+        np.zeros(losses.shape, np.int64) if each is None else _array(each, torch.int64)
+        for each in (batch.labels, batch.domain_ids, batch.num_bytes, batch.sequence_ids)
+    ]
+    has_bytes = batch.num_bytes is not None
+    _add_batch(added, losses, *integers, has_bytes, batch.last_label, batch.ignore_index, int(batch.shift_labels))
+    sums.numpy()[...] += added
 
 
 def _array(tensor: Tensor, dtype: torch.dtype) -> Any:
@@ -76,7 +60,7 @@ def _array(tensor: Tensor, dtype: torch.dtype) -> Any:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
-@kernel(f"void(float64[:, ::1], float64[:, ::1], {'int64[:, ::1], ' * 4}boolean, boolean, int64, int64, int64)")
+@kernel(f"void(float64[:, ::1], float64[:, ::1], {'int64[:, ::1], ' * 4}boolean, int64, int64, int64)")
 def _add_batch(
     sums: Any,
     losses: Any,
@@ -85,7 +69,6 @@ def _add_batch(
     num_bytes: Any,
     sequence_ids: Any,
     has_bytes: bool,
-    packed: bool,
     last_label: int,
     ignore_index: int,
     shift: int,
@@ -102,7 +85,7 @@ def _add_batch(
                 sums[domains, Fault.LABEL.value] += 1
             elif not 0 <= domain < domains:
                 sums[domains, Fault.DOMAIN_ID.value] += 1
-            elif has_bytes and num_bytes[row, time] < 0:
+            elif num_bytes[row, time] < 0:
                 sums[domains, Fault.NUM_BYTES.value] += 1
             else:
                 if open_tokens[domain] == 0:
@@ -116,7 +99,7 @@ def _add_batch(
                 if has_bytes:
                     sums[domain, Column.BYTES.value] += num_bytes[row, time]
                     sums[domain, Column.TOKENS_WITH_BYTES.value] += 1
-            if time == length - 1 or (packed and sequence_ids[row, time + 1] != sequence_ids[row, time]):
+            if time == length - 1 or sequence_ids[row, time + 1] != sequence_ids[row, time]:
                 for index in range(found):
                     domain = present[index]
                     loss, tokens = open_loss[domain], open_tokens[domain]

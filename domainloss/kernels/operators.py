@@ -1,16 +1,15 @@
 """Brings one rank's tensors into the form that backends take. To torch.compile these are opaque operators."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from domainloss.kernels import backends, linear, torch_backend
-from domainloss.kernels.layout import Column, Partial
+from domainloss.kernels.layout import Batch, Column, Partial
 
-P = ParamSpec("P")
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _HAS_CUSTOM_OPS = hasattr(torch.library, "register_fake")  # torch 2.4
 _COLUMNS = len(Column)
@@ -18,8 +17,8 @@ _COLUMNS = len(Column)
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if _HAS_CUSTOM_OPS else lambda: False
 
 
-def _operator(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    def register(function: Callable[P, T]) -> Callable[P, T]:
+def _operator(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+    def register(function: F) -> F:
         if not _HAS_CUSTOM_OPS:
             return function
         torch.library.define(f"domainloss::{name}", schema)
@@ -30,7 +29,7 @@ def _operator(name: str, schema: str, fake: Callable[..., Any]) -> Callable[[Cal
         def call(*arguments: Any) -> Any:
             if is_compiling():
                 return operator(*[each.detach() if isinstance(each, Tensor) else each for each in arguments])
-            return function(*arguments)  # type: ignore[call-arg]  # the dispatcher would cost as much as a launch
+            return function(*arguments)  # the dispatcher would cost as much as a launch
 
         return call  # type: ignore[return-value]
 
@@ -62,7 +61,7 @@ def scored_losses(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
         return token_losses(logits, labels, ignore_index, False, "auto")
     out = _empty_losses(logits, labels)
     for piece in _pieces(logits, labels, out):
-        torch_backend.scored_losses(*piece, ignore_index)
+        torch_backend.token_losses(*piece, ignore_index, False, scored_only=True)
     return out
 
 
@@ -90,38 +89,22 @@ linear_partial_sums = _operator(
     " SymInt? vocab_size, int ignore_index, bool shift_labels, str backend) -> ()",
     lambda *_: None,
 )
-def accumulate(
-    sums: Tensor,
-    losses: Tensor,
-    labels: Tensor,
-    domain_ids: Tensor,
-    num_bytes: Tensor | None,
-    sequence_ids: Tensor | None,
-    vocab_size: int | None,
-    ignore_index: int,
-    shift_labels: bool,
-    backend: str,
-) -> None:
-    batch = [each for each in (losses, labels, domain_ids, num_bytes, sequence_ids) if each is not None]
+def accumulate(sums: Tensor, *arguments: Any) -> None:
+    """Add a batch to ``sums`` in place. The arguments come one by one, since an operator cannot take a ``Batch``."""
+    losses, labels, domain_ids, num_bytes, sequence_ids, vocab_size, ignore_index, shift_labels, backend = arguments
+    tensors = [each for each in (losses, labels, domain_ids, num_bytes, sequence_ids) if each is not None]
     table, shape, device = sums.shape, labels.shape, sums.device
     # Compiled kernels do not check bounds, so a slip here would corrupt memory.
-    if (
-        sums.dtype != torch.float64
-        or len(table) != 2
-        or table[1] != _COLUMNS
-        or not table[0]
-        or not sums.is_contiguous()
-    ):
+    if sums.dtype != torch.float64 or table[1:] != (_COLUMNS,) or not table[0] or not sums.is_contiguous():
         raise ValueError(f"sums is {sums.dtype} {tuple(table)}; expected contiguous float64 in the sums' layout")
-    for tensor in batch:
-        if len(shape) != 2 or tensor.shape != shape or tensor.device != device:
-            found = ", ".join(f"{tuple(each.shape)} on {each.device}" for each in batch)
-            raise ValueError(f"the batch's tensors are {found}; expected one shape [rows, length] on {device}")
-    kernels = backends.for_tensors(backend, sums, *batch)
+    if len(shape) != 2 or any(each.shape != shape or each.device != device for each in tensors):
+        found = ", ".join(f"{tuple(each.shape)} on {each.device}" for each in tensors)
+        raise ValueError(f"the batch's tensors are {found}; expected one shape [rows, length] on {device}")
+    kernels = backends.for_tensors(backend, sums, *tensors)
     if 0 not in shape:
-        kernels.accumulate(
-            sums, losses, labels, domain_ids, num_bytes, sequence_ids, vocab_size, ignore_index, shift_labels
-        )
+        last_label = 2**63 - 1 if vocab_size is None else vocab_size - 1
+        batch = Batch(losses, labels, domain_ids, num_bytes, sequence_ids, last_label, ignore_index, shift_labels)
+        kernels.accumulate(sums, batch)
 
 
 def _pieces(logits: Tensor, labels: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

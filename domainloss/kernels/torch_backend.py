@@ -9,35 +9,29 @@ import torch
 from torch import Tensor
 
 from domainloss.kernels import partials
-from domainloss.kernels.layout import IGNORED, Column, Fault, Partial
+from domainloss.kernels.layout import IGNORED, Batch, Column, Fault, Partial
 
 # Logits per block. On a CPU the float32 scratch should stay in the cache; elsewhere it should outlast a launch.
 _CPU_BLOCK = 2**19
 _DEVICE_BLOCK = 2**22
 
 
-def token_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int, shift_labels: bool) -> None:
-    """Fill ``out``. Off the CPU this reads ignored rows too, since finding them would wait for the device."""
-    _fill_losses(logits, partials.targets_of(labels, ignore_index, shift_labels), out, _finds_scored_rows(logits))
-
-
-def scored_losses(logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int) -> None:
-    """Fill ``out`` by reading the scored rows alone, at the cost of one host sync."""
-    _fill_losses(logits, partials.targets_of(labels, ignore_index, False), out, True)
+def token_losses(
+    logits: Tensor, labels: Tensor, out: Tensor, ignore_index: int, shift_labels: bool, *, scored_only: bool = False
+) -> None:
+    """Fill ``out``. Off the CPU this reads ignored rows too, unless ``scored_only`` allows a host sync to find them."""
+    targets = partials.targets_of(labels, ignore_index, shift_labels)
+    out.copy_(partials.losses(_partial_sums(logits, targets, 0, scored_only), targets, logits.shape[-1]))
 
 
 def partial_sums(logits: Tensor, targets: Tensor, out: Tensor, first: int) -> None:
     """Fill ``out``, ``[3, rows, length]``, from the slice of the vocabulary that starts at entry ``first``."""
-    out.copy_(_partial_sums(logits, targets, first, _finds_scored_rows(logits)))
+    out.copy_(_partial_sums(logits, targets, first))
 
 
-def _fill_losses(logits: Tensor, targets: Tensor, out: Tensor, scored_only: bool) -> None:
-    out.copy_(partials.losses(_partial_sums(logits, targets, 0, scored_only), targets, logits.shape[-1]))
-
-
-def _partial_sums(logits: Tensor, targets: Tensor, first: int, scored_only: bool) -> Tensor:
+def _partial_sums(logits: Tensor, targets: Tensor, first: int, scored_only: bool = False) -> Tensor:
     logits, scored = logits.detach(), targets != IGNORED
-    if scored_only:
+    if scored_only or _finds_scored_rows(logits):
         sums = torch.zeros(len(Partial), *targets.shape, dtype=torch.float32, device=logits.device)
         rows, times = scored.nonzero(as_tuple=True)
         if len(rows):
@@ -91,18 +85,9 @@ def _reduce(logits: Tensor, blocks: Iterator[Tensor], columns: Tensor) -> Tensor
 
 
 @torch.inference_mode()  # only this mode may write both to ordinary sums and to sums that were made under it
-def accumulate(
-    sums: Tensor,
-    losses: Tensor,
-    labels: Tensor,
-    domain_ids: Tensor,
-    num_bytes: Tensor | None,
-    sequence_ids: Tensor | None,
-    vocab_size: int | None,
-    ignore_index: int,
-    shift_labels: bool,
-) -> None:
+def accumulate(sums: Tensor, batch: Batch) -> None:
     """Add to ``sums``. No shape depends on a value, so there is no host sync."""
+    losses, labels, domain_ids, num_bytes, sequence_ids, last_label, ignore_index, shift_labels = batch
     if shift_labels:
         losses, labels, domain_ids = losses[:, :-1], labels[:, 1:], domain_ids[:, 1:]
         num_bytes, sequence_ids = (None if each is None else each[:, 1:] for each in (num_bytes, sequence_ids))
@@ -112,7 +97,7 @@ def accumulate(
     labels, domain_ids = labels.long(), domain_ids.long()
     sizes = torch.zeros_like(labels) if num_bytes is None else num_bytes.long()
     faults = {
-        Fault.LABEL: labels < 0 if vocab_size is None else (labels < 0) | (labels >= vocab_size),
+        Fault.LABEL: (labels < 0) | (labels > last_label),
         Fault.DOMAIN_ID: (domain_ids < 0) | (domain_ids >= domains),
         Fault.NUM_BYTES: sizes < 0,
     }

@@ -24,11 +24,7 @@ class Kernel:
         self._binaries: dict[tuple[object, ...], Any] = {}
 
     def launch(
-        self,
-        programs: int,
-        tensors: tuple[Any, ...],
-        integers: tuple[int, ...],
-        constants: tuple[int, ...],
+        self, programs: int, tensors: tuple[Any, ...], integers: tuple[int, ...], constants: tuple[int, ...]
     ) -> None:
         """Run on the first tensor's device, on that device's current stream."""
         device = tensors[0].get_device()

@@ -14,9 +14,7 @@ from domainloss.kernels.layout import IGNORED, Partial
 from domainloss.kernels.triton_launch import Kernel
 
 _IGNORED = tl.constexpr(IGNORED)
-_PICKED = tl.constexpr(Partial.PICKED.value)
-_PEAK = tl.constexpr(Partial.PEAK.value)
-_OTHERS = tl.constexpr(Partial.OTHERS.value)
+_PICKED, _PEAK, _OTHERS = (tl.constexpr(plane.value) for plane in Partial)
 
 _WARPS = 4
 _LANES = _WARPS * (64 if torch.version.hip else 32)

@@ -10,23 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from domainloss.kernels.layout import Column, Fault
+from domainloss.kernels.layout import Batch, Column, Fault
 from domainloss.kernels.triton_launch import Kernel
 
-_COLUMNS = tl.constexpr(len(Column))
-_LOSS = tl.constexpr(Column.LOSS.value)
-_TOKENS = tl.constexpr(Column.TOKENS.value)
-_SEQUENCES = tl.constexpr(Column.SEQUENCES.value)
-_NON_FINITE_TOKENS = tl.constexpr(Column.NON_FINITE_TOKENS.value)
-_LOSS_SQUARED = tl.constexpr(Column.LOSS_SQUARED.value)
-_LOSS_BY_TOKENS = tl.constexpr(Column.LOSS_BY_TOKENS.value)
-_TOKENS_SQUARED = tl.constexpr(Column.TOKENS_SQUARED.value)
-_BYTES = tl.constexpr(Column.BYTES.value)
-_TOKENS_WITH_BYTES = tl.constexpr(Column.TOKENS_WITH_BYTES.value)
-_FAULTS = tl.constexpr(len(Fault))
-_BAD_LABEL = tl.constexpr(Fault.LABEL.value)
-_BAD_DOMAIN_ID = tl.constexpr(Fault.DOMAIN_ID.value)
-_BAD_NUM_BYTES = tl.constexpr(Fault.NUM_BYTES.value)
+# A kernel can read only globals that are constexpr. These are the members of Column and Fault, in their order.
+_LOSS, _TOKENS, _SEQUENCES, _NON_FINITE, _LOSS_SQUARED, _LOSS_BY_TOKENS, _TOKENS_SQUARED, _BYTES, _TOKENS_WITH_BYTES = (
+    tl.constexpr(column.value) for column in Column
+)
+_BAD_LABEL, _BAD_DOMAIN_ID, _BAD_NUM_BYTES = (tl.constexpr(fault.value) for fault in Fault)
+_COLUMNS, _FAULTS = tl.constexpr(len(Column)), tl.constexpr(len(Fault))
 
 _PROGRAMS = 128  # few enough to run all at once
 _SLOTS = tl.constexpr(8)  # the most domains that one program adds up
@@ -34,39 +26,16 @@ _SLOTS = tl.constexpr(8)  # the most domains that one program adds up
 _REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
 
 
-def accumulate(
-    sums: Tensor,
-    losses: Tensor,
-    labels: Tensor,
-    domain_ids: Tensor,
-    num_bytes: Tensor | None,
-    sequence_ids: Tensor | None,
-    vocab_size: int | None,
-    ignore_index: int,
-    shift_labels: bool,
-) -> None:
+def accumulate(sums: Tensor, batch: Batch) -> None:
     """Add to ``sums`` in one launch."""
-    if losses.element_size() == 1:  # not every GPU can convert float8
-        losses = losses.float()
-    rows, length = labels.shape
+    losses = batch.losses.float() if batch.losses.element_size() == 1 else batch.losses  # some GPUs lack float8
+    tensors = losses, batch.labels, batch.domain_ids, batch.num_bytes, batch.sequence_ids
+    strides = [stride for each in tensors for stride in ((0, 0) if each is None else each.stride())]
+    rows, length = losses.shape
     domains = sums.shape[0] - 1
     span = min(domains // _PROGRAMS + 1, _SLOTS.value)
-    integers = (
-        *losses.stride(),
-        *labels.stride(),
-        *domain_ids.stride(),
-        *((0, 0) if num_bytes is None else num_bytes.stride()),
-        *((0, 0) if sequence_ids is None else sequence_ids.stride()),
-        rows,
-        length,
-        domains,
-        span,
-        2**63 - 1 if vocab_size is None else vocab_size - 1,
-        ignore_index,
-        int(shift_labels),
-    )
-    tensors = sums, losses, labels, domain_ids, num_bytes, sequence_ids
-    sums_kernel.launch(-(-domains // span) + 1, tensors, integers, (16, 32) if length < 256 else (1, 1024))
+    integers = (*strides, rows, length, domains, span, batch.last_label, batch.ignore_index, int(batch.shift_labels))
+    sums_kernel.launch(-(-domains // span) + 1, (sums, *tensors), integers, (16, 32) if length < 256 else (1, 1024))
 
 
 @triton.jit
@@ -205,7 +174,7 @@ def sums_kernel(
         _add_to(sums + first * _COLUMNS + kind, tl.sum(tokens, 0), kind < _FAULTS)
     else:
         totals = _in_column(_LOSS, loss) + _in_column(_TOKENS, tokens) + _in_column(_SEQUENCES, sequences)
-        totals += _in_column(_NON_FINITE_TOKENS, non_finite) + _in_column(_LOSS_SQUARED, loss_squared)
+        totals += _in_column(_NON_FINITE, non_finite) + _in_column(_LOSS_SQUARED, loss_squared)
         totals += _in_column(_LOSS_BY_TOKENS, loss_by_tokens) + _in_column(_TOKENS_SQUARED, tokens_squared)
         if sizes is not None:
             totals += _in_column(_BYTES, size) + _in_column(_TOKENS_WITH_BYTES, tokens)

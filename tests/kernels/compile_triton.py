@@ -15,6 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from domainloss.kernels import triton_backend
+from domainloss.kernels.layout import Batch
 from domainloss.kernels.triton_launch import Kernel
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -42,7 +43,7 @@ def variants():
         ]:
             sums, ids = torch.empty(3, 9, dtype=torch.float64), torch.empty(2, length, dtype=integer)
             optional = [ids if given else None for given in (has_bytes, has_sequences)]
-            triton_backend.accumulate(sums, ids.to(dtype), ids, ids, *optional, 9, -100, True)
+            triton_backend.accumulate(sums, Batch(ids.to(dtype), ids, ids, *optional, 8, -100, True))
     return [call.args for call in launch.call_args_list]
 
 

@@ -10,7 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from domainloss.kernels import accumulate, linear, linear_token_losses, token_losses, torch_backend
+from domainloss.kernels import linear, linear_token_losses, operators, token_losses, torch_backend
+
+
+def accumulate(sums, *tensors, vocab_size, ignore_index, shift_labels, backend, sequence_ids=None):
+    """The operator, which takes its arguments by position, with names for its options."""
+    operators.accumulate(sums, *tensors, sequence_ids, vocab_size, ignore_index, shift_labels, backend)
 
 
 def pytest_runtest_setup(item):

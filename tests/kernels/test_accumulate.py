@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from domainloss.kernels import accumulate
 from domainloss.kernels.layout import Column, Fault
+from tests.kernels.conftest import accumulate
 from tests.kernels.reference import reference_sums
 
 

@@ -6,7 +6,8 @@ import torch
 
 from domainloss import DomainLossWarning
 from domainloss._extras import MissingExtraError
-from domainloss.kernels import accumulate, backends, resolve_backend, token_losses
+from domainloss.kernels import backends, resolve_backend, token_losses
+from tests.kernels.conftest import accumulate
 
 
 @pytest.fixture

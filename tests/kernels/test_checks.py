@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from domainloss.kernels import accumulate, linear_token_losses, token_losses
+from domainloss.kernels import linear_token_losses, token_losses
+from tests.kernels.conftest import accumulate
 
 LOGITS, LABELS = torch.zeros(2, 4), torch.tensor([0, 1])
 

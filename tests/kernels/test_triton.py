@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from domainloss import DomainCrossEntropy
 from domainloss.kernels import backends
-from domainloss.kernels.layout import IGNORED, Column
+from domainloss.kernels.layout import IGNORED, Batch, Column
 from tests.kernels.reference import reference_losses, reference_sums
 
 pytest.importorskip("triton", minversion="3.3")
@@ -148,7 +148,7 @@ def test_sequences_with_nothing_to_add_cost_no_reduction(launches):
         sums = torch.zeros(2, len(Column), dtype=torch.float64)
         batch = torch.ones(1, 1000), labels, torch.zeros_like(labels), None, sequence_ids
         with mock.patch.object(ReduceOps, "apply", autospec=True, side_effect=ReduceOps.apply) as reduce:
-            backends.load("triton").accumulate(sums, *batch, None, -100, False)
+            backends.load("triton").accumulate(sums, Batch(*batch, 2**63 - 1, -100, False))
         assert sums[0, Column.SEQUENCES] == 4
         reductions.append(reduce.call_count)
     assert reductions[0] == reductions[1] > 0
