@@ -57,7 +57,7 @@ def _opened(path: Path, *, strict: bool) -> Iterator[io.TextIOWrapper]:
     try:
         # xopen would trust a file's extension, which a download often keeps after unpacking. A descriptor has none.
         with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as unnamed:
-            data = io.BufferedReader(xopen(unnamed, "rb", threads=0))
+            data = io.BufferedReader(xopen(unnamed, "rb", threads=0))  # type: ignore[type-var]
             encoding = json.detect_encoding(data.peek(4)[:4])
             # Decoding runs a block ahead of the lines. Escaping bad bytes leaves the error to the line that holds them.
             errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"

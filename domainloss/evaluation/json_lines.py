@@ -17,16 +17,13 @@ _Pairs = tuple[tuple[str, Any], ...]
 
 
 def json_texts(path: Path) -> Iterator[str]:
-    for number, record in _records(path):
-        with input_errors(path, line=number):
-            yield _string(_field(record, "text", _EXPECTED), "text")
+    return (text for _, _, text in _records(path))
 
 
 def labelled_texts(path: Path, domain_key: str) -> Iterator[tuple[str, str]]:
     """Each line's domain and text. Dots in the key lead into nested objects."""
-    for number, record in _records(path):
+    for number, record, text in _records(path):
         with input_errors(path, line=number):
-            text = _string(_field(record, "text", _EXPECTED), "text")
             value = _field(record, domain_key, "name the domain's field with --domain-key")
             name = str(value) if type(value) is int else _string(value, domain_key)
             if not name.strip() or len(name) > _MAX_NAME:
@@ -41,7 +38,7 @@ def describe_json_error(error: Exception) -> str:
     return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
-def _records(path: Path) -> Iterator[tuple[int, _Pairs]]:
+def _records(path: Path) -> Iterator[tuple[int, _Pairs, str]]:
     for number, line in read_lines(path):
         if not line.strip():
             continue
@@ -51,7 +48,8 @@ def _records(path: Path) -> Iterator[tuple[int, _Pairs]]:
             raise InputError(path, f"{describe_json_error(error)}; {_EXPECTED}", line=number) from error
         if not isinstance(record, tuple):
             raise InputError(path, f"not a JSON object; {_EXPECTED}", line=number)
-        yield number, record
+        with input_errors(path, line=number):
+            yield number, record, _string(_field(record, "text", _EXPECTED), "text")
 
 
 def _field(record: _Pairs, key: str, remedy: str) -> Any:

@@ -91,9 +91,7 @@ class Finding:
 
     def __str__(self) -> str:
         # `domainloss diagnose` recognises the first line in a saved log.
-        where = "".join(
-            [f", step {self.step}" * (self.step is not None), f", domain {self.domain!r}" * bool(self.domain)]
-        )
+        where = f", step {self.step}" * (self.step is not None) + f", domain {self.domain!r}" * bool(self.domain)
         lines = [f"{self.code} [{self.severity}{where}]: {self.message}", f"  What to change: {self.remedy}"]
         return "\n".join([*lines, *(f"  - {cause.code}: {cause.check}" for cause in self.causes)])
 

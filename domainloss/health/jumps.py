@@ -30,10 +30,7 @@ class Jumps:
         if len(steps) < 12:
             return
         losses = np.array([0.0 if step.tokens == 0 else step.loss for step in steps], dtype=np.float64)
-        counts = [step.domain_tokens or {} for step in steps]
-        tokens = np.array(
-            [sum(c.values()) if s.tokens is None else s.tokens for s, c in zip(steps, counts, strict=True)]
-        )
+        tokens = np.array([sum((s.domain_tokens or {}).values()) if s.tokens is None else s.tokens for s in steps])
         time = np.arange(1.0, len(steps) + 1)
         trend = np.stack([np.ones_like(time), time, np.log(time)], axis=1)
         total = _variance_left(losses, trend)
@@ -45,21 +42,20 @@ class Jumps:
         if (~few).sum() < 6:
             return
         left = min(total, _variance_left(losses[~few], trend[~few]))
+        counts = [step.domain_tokens or {} for step in steps]
         names = sorted({name for each in counts for name in each})
         after_domains = left
         if 1 < len(names) <= (~few).sum() / 4:
-            shares = (
-                np.array([[each.get(name, 0) for name in names] for each in counts]) / np.maximum(tokens, 1)[:, None]
-            )
+            by_domain = np.array([[each.get(name, 0) for name in names] for each in counts])
+            shares = by_domain / np.maximum(tokens, 1)[:, None]
             after_domains = min(left, _variance_left(losses[~few], np.hstack([trend, shares])[~few]))
         by_tokens, by_domains = 1 - left / total, (left - after_domains) / total
         if by_tokens + by_domains >= 0.5:
             message = (
                 f"The loss jumps by {jump:.0%} of its mean. {int(few.sum())} of {len(steps)} steps have few or no "
                 f"supervised tokens, which explains {by_tokens:.0%} of the variance."
-                + f" The mix of domains explains {by_domains:.0%}."
-                * (len(names) > 1)
             )
+            message += f" The mix of domains explains {by_domains:.0%}." * (len(names) > 1)
             evidence = {"jump": jump, "explained_by_few_tokens": by_tokens, "explained_by_domains": by_domains}
             yield Finding("jumpy_loss", "warning", message, evidence)
 

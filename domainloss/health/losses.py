@@ -43,9 +43,8 @@ class NonFinite:
         if tally.count:
             # A loss scaler skips the odd bad step, and the weights are none the worse.
             severity: Severity = "warning" if tally.first.skipped and tally.longest < 3 else "fatal"
-            possible = [*_NAN_CAUSES, "learning_rate_too_high"] + ["no_supervised_tokens"] * (
-                tally.first.tokens is None
-            )
+            no_labels = ["no_supervised_tokens"] * (tally.first.tokens is None)
+            possible = [*_NAN_CAUSES, "learning_rate_too_high", *no_labels]
             yield tally.finding("non_finite_loss", severity, f"The loss is NaN or infinite: {tally}.", *possible)
 
 
@@ -74,15 +73,14 @@ class Zero:
         empty, unexplained = self._empty, self._unexplained
         if empty.count:
             lasting = empty.longest >= 20 or (empty.count == empty.seen and (run.logged or empty.count >= 3))
-            sign = (
-                "No token is scored" if empty.first.tokens == 0 else "Loss and grad norm are 0, as with no scored token"
-            )
-            yield empty.finding("no_supervised_tokens", "fatal" if lasting else "warning", f"{sign}: {empty}.")
-        inflated = bool(self._positive) and _is_inflated(list(self._positive), run)
+            inferred = "Loss and grad norm are 0, as with no scored token"
+            message = f"{'No token is scored' if empty.first.tokens == 0 else inferred}: {empty}."
+            yield empty.finding("no_supervised_tokens", "fatal" if lasting else "warning", message)
+        positive = list(self._positive)
         if run.logged and self._before_nan is not None:
             yield _hidden_nan(self._with_nan_norm, self._before_nan, run)
-        elif run.logged and self._positive and unexplained.run >= (1 if inflated else 2):
-            yield _hidden_nan(unexplained, list(self._positive), run)
+        elif run.logged and positive and unexplained.run >= (1 if _is_inflated(positive, run) else 2):
+            yield _hidden_nan(unexplained, positive, run)
         elif unexplained.count:
             possible = ["hidden_nan"] * run.logged + ["no_supervised_tokens"]
             yield unexplained.finding("zero_loss", "warning", f"The loss is exactly 0: {unexplained}.", *possible)
@@ -160,12 +158,9 @@ class Level:
             last = list(self._near_uniform)[-points:]
             if len(last) == points and max(last) - min(last) <= greatest_range:
                 loss, vocab_size = sum(last) / points, self._run.vocab_size
-                size = (
-                    f"{vocab_size:,} tokens"
-                    if vocab_size
-                    else f"about {math.exp(loss):,.0f} tokens, if that is its size"
-                )
-                message = f"The loss stayed at {loss:.4f} for {points} points: a uniform guess over {size}."
+                size = f"{vocab_size:,} tokens" if vocab_size else f"about {math.exp(loss):,.0f} tokens"
+                doubt = "" if vocab_size else ", if that is its size"
+                message = f"The loss stayed at {loss:.4f} for {points} points: a uniform guess over {size}{doubt}."
                 possible = causes("constant_logits", "zero_learning_rate", "loss_scale_collapse", "unlearnable_data")
                 evidence = {"loss": loss, "points": points, "vocab_size": vocab_size}
                 return Finding("uniform_predictions", "warning", message, evidence, possible, step.step)

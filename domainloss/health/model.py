@@ -33,9 +33,7 @@ def _non_finite(weight: Any) -> int:
     if values.is_meta or not values.is_floating_point() or values.element_size() < 2 or values.numel() == 0:
         return 0
     # The extremes need no scratch memory, and carry any NaN.
-    if all(extreme.isfinite() for extreme in (values.min(), values.max())):
-        return 0
-    return int((~values.isfinite()).sum())
+    return 0 if values.min().isfinite() and values.max().isfinite() else int((~values.isfinite()).sum())
 
 
 def _check_epsilon(optimizer: Any) -> list[Finding]:

@@ -42,11 +42,9 @@ class Gradients:
             # Only a log needs the second test: a live run has the embeddings themselves to look at.
             if norm > 25 * max(1, typical) or (run.logged and statistics.median(self._recent) > 300):
                 message = f"The grad norm reached {norm:.4g}, with a median of {typical:.3g}."
-                possible_causes = causes(
-                    "untrained_embedding", "outlier_batch", "summed_loss", "learning_rate_too_high"
-                )
+                suspects = causes("untrained_embedding", "outlier_batch", "summed_loss", "learning_rate_too_high")
                 evidence = {"grad_norm": norm, "median": typical}
-                yield Finding("gradient_spike", "warning", message, evidence, possible_causes, self._largest.step)
+                yield Finding("gradient_spike", "warning", message, evidence, suspects, self._largest.step)
 
 
 class Skips:
