@@ -67,7 +67,7 @@ def follow(before: Mapping[str, Tensor], after: Mapping[str, Tensor], keeps_orde
     labels = after["labels"].cpu()
     places = [before[key][:, : labels.shape[1]].cpu() for key in ("labels", "input_ids")]
     stayed = any(each.shape == labels.shape and ((labels == each) | (labels == -100)).all() for each in places)
-    if order := (not stayed and match(made, tokens, bytes.__contains__)):
+    if not stayed and (order := match(made, tokens, bytes.__contains__)):
         return order
     if not stayed and not keeps_order:
         raise ValueError(
