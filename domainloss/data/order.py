@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
-_BLOCK = 1024
+_BLOCK = 4096  # positions shuffled at once; the order does not depend on it
 
 
 def permute(positions: Indices, size: int, key: str) -> Indices:
@@ -62,7 +62,7 @@ class SampleOrder:
     def __getitem__(self, drawn: int) -> int:
         """The index of the sample that comes after ``drawn`` others."""
         passes, position = divmod(drawn, self.size)
-        return self._block(passes, position // _BLOCK)[position % _BLOCK]
+        return int(self._block(passes, position // _BLOCK).item(position % _BLOCK))
 
     def window_at(self, drawn: int) -> Window:
         passes, position = divmod(drawn, self.size)
@@ -76,7 +76,7 @@ class SampleOrder:
         shards = permute(np.arange(len(self._sizes)), len(self._sizes), f"{self._key}/{passes}")
         return shards, np.concatenate([[0], np.cumsum(self._sizes[shards])])
 
-    def _shuffle_block(self, passes: int, block: int) -> list[int]:
+    def _shuffle_block(self, passes: int, block: int) -> Indices:
         shards, edges = self._shards(passes)
         positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.size))
         windows = (np.searchsorted(edges, positions, side="right") - 1) // self._window
@@ -86,5 +86,5 @@ class SampleOrder:
             key = f"{self._key}/{passes}/{window}"
             positions[inside] = start + permute(positions[inside] - start, int(end - start), key)
         slots = np.searchsorted(edges, positions, side="right") - 1
-        indices: list[int] = (self._starts[shards[slots]] + positions - edges[slots]).tolist()
+        indices: Indices = self._starts[shards[slots]] + positions - edges[slots]
         return indices
