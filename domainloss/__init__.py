@@ -10,9 +10,21 @@ if TYPE_CHECKING:
     from domainloss.data import EvalLoader, MixtureLoader, Schedule
     from domainloss.kernels import linear_token_losses, token_losses
     from domainloss.metrics import DomainCrossEntropy, DomainResult, Report, RunningLoss
-    from domainloss.mixing import Decision, ExcessLoss, Guard, Mixer, Rule, fit_target_loss, size_proportions
+    from domainloss.mixing import (
+        ByPerplexity,
+        ByProgress,
+        Decision,
+        ExcessLoss,
+        Guard,
+        Mixer,
+        Rule,
+        fit_target_loss,
+        size_proportions,
+    )
 
 __all__ = [
+    "ByPerplexity",
+    "ByProgress",
     "Decision",
     "DomainCrossEntropy",
     "DomainLossWarning",
