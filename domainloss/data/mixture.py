@@ -39,6 +39,7 @@ class Mixture:
         self._shards = [_shards(*each) for each in zip(self.names, datasets.datasets, datasets.sizes, strict=True)]
         self._limits: list[float] | None = None
         self.on_change: Callable[[], None] = _nothing
+        self.batches_per_step = 1  # a Schedule counts steps
         self.reconfigured = False  # whether a resume has put the configured proportions in place of the stored ones
 
         asked, zeros = self.checked(proportions), (0,) * len(self.names)
@@ -67,7 +68,7 @@ class Mixture:
     def draw(self, start: Position, count: int) -> Draws:
         """The global batch that follows ``start``."""
         if self._picker_is_for is None or self.is_scheduled:
-            shares = shares_at(self.plan.in_force, start.batches)
+            shares = shares_at(self.plan.in_force, start.batches // self.batches_per_step)
             if shares != self._picker_is_for:
                 self._picker_is_for, cost = shares, None
                 if self.plan.unit == "tokens":
@@ -99,7 +100,7 @@ class Mixture:
         return [name for name, drawn, size in counts if drawn >= size] if self.on_exhausted == "drop" else []
 
     def proportions(self) -> dict[str, float]:
-        shares = shares_at(self.plan.in_force, self.delivered.batches)
+        shares = shares_at(self.plan.in_force, self.delivered.batches // self.batches_per_step)
         if dropped := self.dropped():
             left = shares | dict.fromkeys(dropped, 0.0)
             return normalised(left) if any(left.values()) else shares

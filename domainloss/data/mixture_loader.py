@@ -104,7 +104,7 @@ class MixtureLoader(DomainLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, in builtins. It is the same on every rank."""
-        return self._mixture.state().to_dict()
+        return self._mixture.state().to_dict(self._mixture.batches_per_step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a stored position, with any number of workers, and of ranks at the same global batch size."""
@@ -150,9 +150,10 @@ class MixtureLoader(DomainLoader):
                     break
             sampler.prefetched = deque()
 
-    def _continue_at_step(self, step: int) -> None:
+    def _continue_at_step(self, step: int, *, batches_per_step: int = 1) -> None:
         """A ``Schedule`` follows the trainer's count, which differs if the run has changed loaders or reset it."""
-        self._mixture.delivered = replace(self._mixture.delivered, batches=step)
+        self._mixture.batches_per_step = batches_per_step
+        self._mixture.delivered = replace(self._mixture.delivered, batches=step * batches_per_step)
 
     def _continue_epoch_at(self, batches: int) -> None:
         """For a trainer that counts batches itself. If the epoch is full, the next ``iter()`` yields nothing."""

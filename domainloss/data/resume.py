@@ -46,7 +46,7 @@ class LoaderState:
     position: Position
     batches_in_epoch: int
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, batches_per_step: int = 1) -> dict[str, Any]:
         sources, plan = self.sources.values(), self.plan
         added = {
             "batches": self.position.batches,
@@ -61,7 +61,7 @@ class LoaderState:
             "sizes": [source.size for source in sources],
             # torch.distributed.checkpoint cannot load a key that version 1 lacked, so the rest ends this list.
             "shards": [*(source.layout for source in sources), json.dumps(added, separators=(",", ":"))],
-            "proportions": list(shares_at(plan.in_force, self.position.batches).values()),
+            "proportions": list(shares_at(plan.in_force, self.position.batches // batches_per_step).values()),
             "drawn": list(self.position.drawn),
             "deficits": list(self.position.deficits),
             "batches_in_epoch": self.batches_in_epoch,

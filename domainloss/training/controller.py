@@ -42,7 +42,15 @@ class Controller:
         self._loaded: Mapping[str, Any] | None = None  # a mixer's state, until there is a loader to give it to
         self._updated_at: int | None = None
 
-    def start(self, loader: Loader, step: int, total_steps: int | None = None, *, restore: bool = True) -> None:
+    def start(
+        self,
+        loader: Loader,
+        step: int,
+        total_steps: int | None = None,
+        *,
+        restore: bool = True,
+        batches_per_step: int = 1,
+    ) -> None:
         """Call on every rank before each stretch of training, once a checkpoint is loaded.
 
         Args:
@@ -50,6 +58,7 @@ class Controller:
             step: The steps that have been trained.
             total_steps: The step at which the run ends. ``max_passes`` needs it.
             restore: Whether the checkpoint's proportions win over the loader's.
+            batches_per_step: The gradient accumulation. Give the loader's ``_continue_at_step`` the same.
         """
         mixture = loader._mixture if isinstance(loader, MixtureLoader) else None
         if mixture is None and (self.rule is None or self.guard.max_passes is not None):
@@ -71,7 +80,8 @@ class Controller:
             return
         mixture.reconfigured = False
         if self.guard.max_passes is not None and total_steps is not None and isinstance(loader, MixtureLoader):
-            self._budget = PassBudget(mixture, self.guard, total_steps, loader.sampler.global_batch_size)
+            samples_per_step = loader.sampler.global_batch_size * batches_per_step
+            self._budget = PassBudget(mixture, self.guard, total_steps, samples_per_step)
         mixture.set_limits(self._budget.limits.tolist() if self._budget else None)
         # Fitting the same proportions to the same bounds again would round otherwise than the unbroken run did.
         limits = [per_domain(self.guard, key, names).tolist() for key in _BOUNDS]

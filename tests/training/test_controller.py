@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from domainloss import DomainCrossEntropy, ExcessLoss, MixtureLoader
+from domainloss import DomainCrossEntropy, ExcessLoss, Guard, MixtureLoader, Schedule
 from domainloss.training.controller import Controller
 
 
@@ -40,3 +41,14 @@ def test_any_rule_with_targets_gets_them_logged():
 
     values = started(Own()).update(report(a=2.0, b=1.0), 1)
     assert {key: value for key, value in values.items() if key.endswith("_target")} == {"mixing/a_target": 1.5}
+
+
+def test_with_accumulation_a_schedule_and_max_passes_count_optimizer_steps():
+    schedule = Schedule({0: {"a": 1, "b": 0}, 3: {"a": 1, "b": 1}})
+    loader = MixtureLoader({"a": [{}] * 99, "b": [{}] * 3}, schedule, 2, epoch_batches=12)
+    loader._continue_at_step(1, batches_per_step=3)
+    with pytest.warns(UserWarning, match="b to 0.25"):  # 3 samples, in the last 2 steps of 3 batches of 2
+        Controller(None, Guard(max_passes=1)).start(loader, 1, 5, batches_per_step=3)
+    assert loader.state_dict()["proportions"] == list(loader.proportions.values()) == [1, 0]
+    of_b = [int(batch["domain"].sum()) for batch in loader]
+    assert (sum(of_b[:6]), sum(of_b[6:])) == (0, 3)
