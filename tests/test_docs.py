@@ -57,7 +57,7 @@ def for_lightning():
         def forward(self, batch):
             return super().forward(batch["input_ids"])
 
-    return {"model": Bigram(24, 24), "eval_loader": EvalLoader(datasets(), 4)}
+    return {"model": Bigram(24, 24), "train_sets": datasets(), "eval_sets": datasets()}
 
 
 def for_mds():
@@ -165,7 +165,7 @@ def signatures(module):
                 yield line(f"{name}.{method}", getattr(value, method))
 
 
-MADE_BY_US = {"Report", "Rule", "DomainTracker"}
+MADE_BY_US = {"Report", "Rule", "DomainTracker", "DomainMixing"}
 METHODS = {
     "DomainCrossEntropy": ["update", "update_losses", "report", "compute", "reset"],
     "Mixer": ["update"],

@@ -8,6 +8,7 @@ from typing import Any
 from domainloss._checks import as_integer
 from domainloss._ranks import from_first_rank
 from domainloss.data.base import Collate, DomainDatasets, DomainLoader
+from domainloss.data.lightning_fetcher import in_step_with_lightning
 from domainloss.data.mixture import Mixture
 from domainloss.data.picker import ExhaustedError
 from domainloss.data.resume import LoaderState, Shares
@@ -125,6 +126,9 @@ class MixtureLoader(DomainLoader):
         return True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return in_step_with_lightning(self, self._batches())
+
+    def _batches(self) -> Iterator[Any]:
         sampler = self.sampler
         sampler.prefetched = deque()
         left_open, self._epoch_left_open = self._epoch_left_open, False

@@ -10,7 +10,8 @@ from domainloss.training.log_keys import LOSS, MIXING_KINDS, PASSES, TOKENS, WEI
 
 _COMPOSER_KINDS = {LOSS: "loss", TOKENS: "tokens", WEIGHT: "proportion", PASSES: "passes"}
 _COMPOSER = re.compile(f"metrics/([^/]+)/(.+)_({'|'.join(_COMPOSER_KINDS)})")
-_MIXING = re.compile(f"mixing/(.+)_({'|'.join(MIXING_KINDS)})")
+# The Trainer's reporters put "train/" before every key that is not from an eval.
+_MIXING = re.compile(f"(?:train/)?mixing/(.+)_({'|'.join([*MIXING_KINDS, PASSES])})")
 _TRAINER = re.compile(r"(?!metrics/|loss/)(?:(train|val)/|(eval|test)[/_])?(.+)_loss")
 _NOT_DOMAINS = frozenset(["train", "eval", "val", "test", "aux", "total", "target"])
 

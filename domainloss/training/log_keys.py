@@ -24,6 +24,16 @@ def trainer_losses(report: "Report", prefix: str) -> dict[str, float]:
     return {f"{prefix}{name}_loss": loss for name, loss in report._losses().items()}
 
 
+def trainer_mixture(
+    proportions: Mapping[str, float], passes: Mapping[str, float], tokens: Mapping[str, int]
+) -> dict[str, float]:
+    """What joins each of the ``Trainer``'s training lines. ``tokens`` are the counts since the line before."""
+    total = sum(tokens.values())
+    shares = {name: tokens[name] / total for name in proportions} if total else {}
+    kinds = {"proportion": proportions, PASSES: passes, TOKEN_SHARE: shares}
+    return {f"mixing/{name}_{kind}": value for kind, values in kinds.items() for name, value in values.items()}
+
+
 def mixing_values(decision: "Decision", targets: Mapping[str, float]) -> dict[str, float]:
     values = {}
     for name, proportion in decision.proportions.items():
