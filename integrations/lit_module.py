@@ -1,6 +1,6 @@
-"""The plain metric in a Lightning module. A bigram model learns bytes of Python's own library.
+"""Per-domain loss and guarded mixing under Lightning. A bigram model learns bytes of Python's own library.
 
-python integrations/lit_module.py --devices 2
+python integrations/lit_module.py --devices 2 --mix
 """
 
 import argparse
@@ -13,7 +13,8 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import Tensor
 
-from domainloss import DomainCrossEntropy, EvalLoader, MixtureLoader
+from domainloss import ByPerplexity, DomainCrossEntropy, EvalLoader, Guard, MixtureLoader
+from domainloss.adapters.lightning import DynamicMixing
 
 DOMAINS = ["prose", "code"]
 
@@ -38,12 +39,6 @@ class Bigram(lightning.LightningModule):
     def validation_step(self, batch: dict[str, Tensor]) -> None:
         self.val_metric.update(self.table(batch["input_ids"]), batch["labels"], batch["domain"])
 
-    def on_validation_epoch_end(self) -> None:
-        # Once per eval. Logged at each step, Lightning would average the batches' means, and not weight by tokens.
-        # compute() has already summed over the ranks, so all log the same keys, and need no `sync_dist`.
-        self.log_dict({f"val/{name}_loss": loss for name, loss in self.val_metric.compute().items()})
-        self.val_metric.reset()
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=0.1)
 
@@ -58,11 +53,16 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--output", default="checkpoints/lit-module")
+    parser.add_argument("--mix", action="store_true", help="move the proportions after each validation")
+    parser.add_argument("--resume", help="a checkpoint of an earlier run")
     options = parser.parse_args()
 
     lightning.seed_everything(0)
     data = {"prose": rows(pydoc_data.topics.topics["specialnames"]), "code": rows(inspect.getsource(textwrap))}
+    module = Bigram()
+    rule, guard = (ByPerplexity(), Guard(min_tokens=200)) if options.mix else (None, None)
     trainer = lightning.Trainer(
+        callbacks=[DynamicMixing(module.val_metric, rule, guard)],
         devices=options.devices,
         max_steps=options.steps,
         val_check_interval=max(options.steps // 2, 1),
@@ -70,11 +70,12 @@ def main() -> None:
         logger=CSVLogger(options.output),
     )
     trainer.fit(
-        Bigram(),
+        module,
         MixtureLoader(
             {name: samples[9:] for name, samples in data.items()}, [0.95, 0.05], 4, epoch_batches=options.steps
         ),
         EvalLoader({"prose": data["prose"][:8], "code": data["code"][:9]}, batch_size=4),
+        ckpt_path=options.resume,
     )
 
 

@@ -1,0 +1,152 @@
+"""A guarded update of the train loader's proportions after each scheduled validation."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from domainloss._checks import VERSION_KEY, check_stored
+from domainloss._ranks import from_all_ranks
+from domainloss._warnings import warn
+from domainloss.adapters.lightning import progress
+from domainloss.adapters.lightning.set_up import check_eval_ids, checked_loader
+from domainloss.data import MixtureLoader
+from domainloss.metrics import DomainCrossEntropy
+from domainloss.mixing import Decision, Guard, Rule
+from domainloss.training import log_keys
+from domainloss.training.controller import Controller
+
+
+class DynamicMixing(Callback):
+    """Moves the proportions of a ``MixtureLoader`` once per scheduled validation, and makes a resume exact.
+
+    Args:
+        metric: The one that ``validation_step`` feeds. This callback logs its losses and resets it. It may be ``None``
+            if there is no rule.
+        rule: Proposes the new proportions. With ``None``, the guard's bounds and ``max_passes`` apply to the loader's
+            fixed or scheduled proportions.
+        guard: Holds and limits them. By default, ``Guard()``.
+    """
+
+    _loader: MixtureLoader
+
+    def __init__(self, metric: DomainCrossEntropy | None, rule: Rule | None, guard: Guard | None = None) -> None:
+        if not isinstance(metric, DomainCrossEntropy) and (metric is not None or rule is not None):
+            raise TypeError(f"Expected `metric` to be a DomainCrossEntropy, but got {type(metric).__name__}.")
+        self.metric, self._controller = metric, Controller(rule, guard)
+        self._validated_at: int | None = None  # the batches trained before the last scheduled validation
+        self._saved_loop: Mapping[str, Any] | None = None  # a checkpoint's, until training starts
+        self._random_states: list[Any] = []
+        self._noted_at: int | None = None  # the batches trained before `_position`
+        self._interrupted = False
+
+    @property
+    def last_decision(self) -> Decision | None:
+        """The latest ``Decision``, or ``None`` before the first in this process."""
+        return self._controller.last_decision
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            if self._saved_loop is not None:  # an earlier fit loaded a checkpoint, and had nothing left to train
+                self._controller = Controller(self._controller.rule, self._controller.guard)
+            self._saved_loop = self._noted_at = self._validated_at = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._loader = checked_loader(trainer, self._controller, self.metric)
+        if self.metric is not None:
+            check_eval_ids(trainer, self.metric)
+        in_epoch, self._interrupted = 0, False
+        if self._saved_loop is not None:
+            in_epoch = progress.resume_loops(trainer, self._saved_loop, self._validated_at)
+            if len(self._random_states) == trainer.world_size:
+                progress.set_random_state(self._random_states[trainer.global_rank], pl_module.device)
+        self._saved_loop, self._random_states = None, []
+        self._start_controller(trainer, in_epoch)
+        self._note_next_batch(trainer)
+
+    def _start_controller(self, trainer: Trainer, in_epoch: int) -> None:
+        loader, per_step = self._loader, 1
+        trained, left = progress.batches_trained(trainer), progress.batches_left(trainer, in_epoch)
+        if self._controller.rule is not None and left and trained + left < (trainer.val_check_batch or 0):
+            warn("The run ends before its first validation, so the rule has no effect. Lower `val_check_interval`.")
+        # Only a Schedule needs optimizer steps. Otherwise each batch is a step, as an epoch may end in a short one.
+        if loader._mixture.is_scheduled:
+            per_step = trainer.accumulate_grad_batches
+            trained = trainer.global_step * per_step + in_epoch % per_step
+        loader._continue_at_step(trained)
+        loader._mixture.batches_per_step, loader._mixture.batches_in_epoch = per_step, in_epoch
+        total = None if left is None else (trained + left) // per_step
+        self._controller.start(loader, trained // per_step, total, batches_per_step=per_step)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._loader._mixture.batches_in_epoch = 0  # `limit_train_batches` ends epochs too
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
+            weights = log_keys.composer_values(self._weights, "train", log_keys.WEIGHT)
+            _log(trainer, weights | log_keys.composer_values(self._loader.passes, "train", log_keys.PASSES))
+        self._note_next_batch(trainer)
+
+    def _note_next_batch(self, trainer: Trainer) -> None:
+        """Once a batch is out, the loader has the proportions and the position of the one after it."""
+        self._weights, self._position = self._loader.proportions, self._loader._mixture.delivered
+        self._noted_at = progress.batches_trained(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.metric is not None:
+            check_eval_ids(trainer, self.metric)
+            self.metric.reset()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scheduled = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if scheduled:
+            self._validated_at = progress.batches_trained(trainer)
+        if self.metric is None:
+            return
+        if not any(from_all_ranks(self.metric.update_called)):
+            raise ValueError("Validation did not feed DynamicMixing's metric. Call its `update` in `validation_step`.")
+        report = self.metric.report()
+        # The ranks already agree. Without `sync_dist`, Lightning would warn that they may not.
+        pl_module.log_dict(log_keys.trainer_losses(report, "val/"), sync_dist=True)
+        if scheduled:
+            _log(trainer, self._controller.update(report, progress.batches_trained(trainer)))
+            self._note_next_batch(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not before, so that the module's own `on_validation_epoch_end` can read it too.
+        if self.metric is not None:
+            self.metric.reset()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._interrupted = True
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # After an exception, the other ranks may never join a collective.
+        alone = self._interrupted and trainer.world_size > 1
+        checkpoint["callbacks"][self.state_key] = {
+            VERSION_KEY: 1,
+            "controller": self._controller.state_dict(),
+            "validated_at": self._validated_at,
+            "random_states": [] if alone else from_all_ranks(progress.random_state(pl_module.device)),
+        }
+        if self._noted_at == progress.batches_trained(trainer):
+            # Gives back a batch that is out but not trained on, as after an exception.
+            mixture = self._loader._mixture
+            state = replace(mixture.state(), position=self._position).to_dict(mixture.batches_per_step)
+            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [state]
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._saved_loop, self._random_states = deepcopy(checkpoint["loops"]["fit_loop"]), []
+        if (state := checkpoint["callbacks"].get(self.state_key)) is not None:
+            check_stored(state, "a DynamicMixing state", "controller", "validated_at", "random_states")
+            self._controller.load_state_dict(state["controller"])
+            self._validated_at, self._random_states = state["validated_at"], state["random_states"]
+
+
+def _log(trainer: Trainer, values: dict[str, float]) -> None:
+    """At the step of Lightning's own values. ``log_dict`` would round to float32, and repeat a key at later steps."""
+    trainer._logger_connector.log_metrics(values)

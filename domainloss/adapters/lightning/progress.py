@@ -1,0 +1,86 @@
+"""Where a Lightning run stands, and how to put it back there. Its loops have no public interface for this."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops import evaluation_loop, fit_loop, training_epoch_loop
+
+from domainloss._warnings import warn
+
+
+def batches_trained(trainer: Trainer) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+def batches_left(trainer: Trainer, in_epoch: int) -> int | None:
+    """Until ``max_steps`` or ``max_epochs``, if either ends the run. ``in_epoch`` of this epoch's are trained."""
+    length, per_step, ends = trainer.num_training_batches, trainer.accumulate_grad_batches, [math.inf]
+    if trainer.max_epochs not in (None, -1):
+        ends.append((trainer.max_epochs - trainer.current_epoch) * length)
+    if trainer.max_steps != -1:
+        steps = trainer.max_steps - trainer.global_step + in_epoch // per_step
+        if length == math.inf:
+            ends.append(steps * per_step)
+        else:  # an epoch's last step may have fewer batches
+            epochs, steps = divmod(steps + (in_epoch == length and length % per_step > 0), math.ceil(length / per_step))
+            ends.append(epochs * length + steps * per_step)
+    return None if min(ends) == math.inf else int(min(ends)) - in_epoch
+
+
+def resume_loops(trainer: Trainer, saved: Mapping[str, Any], validated_at: int | None) -> int:
+    """Call at the start of training, with a checkpoint's fit loop. Returns the batches trained in the current epoch.
+
+    Left alone, Lightning skips a validation that was due at the save, and can move the end of an epoch.
+    """
+    fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    epochs, batches = saved["epoch_progress"]["total"], saved["epoch_loop.batch_progress"]
+    trained, is_last = batches["total"]["processed"], batches["is_last_batch"]
+    in_epoch = batches["current"]["processed"]
+    is_last &= batches["current"]["ready"] == in_epoch  # an exception may have stopped that batch
+    # Lightning also counts an epoch as over when `max_steps` cuts it short.
+    between_epochs = epochs["processed"] >= epochs["started"] and (is_last or trained == 0)
+    finished = epochs["started"] - (not between_epochs)
+    for counts in (fit.epoch_progress.total, fit.epoch_progress.current):
+        counts.ready = counts.started = epochs["started"]
+        counts.processed = counts.completed = finished
+    for counts, count in ((loop.batch_progress.total, trained), (loop.batch_progress.current, in_epoch)):
+        counts.ready = counts.started = counts.processed = counts.completed = count
+    loop.batch_progress.is_last_batch = is_last
+    loop.val_loop.batch_progress.reset_on_run()  # a validation that was cut short starts again
+    for each in (fit, loop, loop.val_loop):
+        each.on_iteration_done()  # forgets what kind of restart Lightning took this for
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "_every_n_train_steps", 0):  # it would save this step again, halfway through the next
+            callback._last_global_step_saved = trainer.global_step
+    if trainer.lightning_module.automatic_optimization:
+        loop._batches_that_stepped = trainer.global_step  # the loggers' step
+    if between_epochs:
+        return 0
+
+    fit.restarting, fit._data_fetcher.done = True, is_last
+    fit._restart_stage = fit_loop.RestartStage.RESTARTED_MID_EPOCH
+    loop._restart_stage = training_epoch_loop.RestartStage.RESTARTED_ON_LAST
+    if validated_at != trained and in_epoch:
+        loop.val_loop._restart_stage = evaluation_loop.RestartStage.RESTARTED_MID_EVALUATION  # runs it, if it is due
+    if loop._should_accumulate():
+        warn(
+            "The checkpoint is from the middle of an optimizer step, and Lightning stores no gradients, so that step "
+            "loses its first batches. Save and validate at multiples of `accumulate_grad_batches`."
+        )
+    elif trainer.lightning_module.automatic_optimization and loop._should_check_val_fx(fit._data_fetcher):
+        loop._batches_that_stepped -= 1  # Lightning counts the step after its validation
+    return int(in_epoch)
+
+
+def random_state(device: torch.device) -> list[torch.Tensor]:
+    """What dropout draws from. Lightning does not store it."""
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
+def set_random_state(state: list[torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0])
+    if device.type == "cuda" and len(state) > 1:
+        torch.cuda.set_rng_state(state[1], device)

@@ -1,0 +1,108 @@
+"""Refuses a Trainer that cannot be mixed. The ranks are compared first, so that all of them stop."""
+
+import math
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from domainloss._agreement import check_ranks_agree
+from domainloss._checks import listed
+from domainloss._ranks import from_all_ranks
+from domainloss.data import MixtureLoader
+from domainloss.data.base import DomainLoader
+from domainloss.metrics import DomainCrossEntropy
+from domainloss.mixing.rules import targets_of
+from domainloss.training.controller import Controller
+
+
+def checked_loader(trainer: Trainer, controller: Controller, metric: DomainCrossEntropy | None) -> MixtureLoader:
+    loader = trainer.train_dataloader
+    settings = {
+        "train loader": type(loader).__name__,
+        "metric": metric and [metric.domains, metric.sync_on_compute],
+        "rule": [type(controller.rule).__name__, dict(targets_of(controller.rule))],
+        "guard": repr(controller.guard),
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "val_check_interval": str(trainer.val_check_interval),
+        "max_steps": trainer.max_steps,
+        "max_epochs": trainer.max_epochs,
+    }
+    check_ranks_agree("DynamicMixing", settings)
+    if not isinstance(loader, MixtureLoader):
+        raise TypeError(
+            f"DynamicMixing cannot change the proportions of a {type(loader).__name__}. Train on one MixtureLoader."
+        )
+    error = ""
+    try:
+        loader.check_ranks() if loader._mixture.is_scheduled else loader.set_proportions(loader.proportions)
+    except ValueError as disagreement:
+        error = str(disagreement)
+    # The ranks outside the loader's `process_group` have to stop too.
+    if message := next(filter(None, from_all_ranks(error)), None):
+        raise ValueError(message)
+
+    _check_training(trainer, loader)
+    if loader._mixture.is_scheduled or controller.guard.max_passes is not None:
+        _check_steps(trainer, loader)
+    if controller.rule is not None and metric is not None:
+        _check_validation(trainer, loader, metric)
+    return loader
+
+
+def _check_training(trainer: Trainer, loader: MixtureLoader) -> None:
+    for option in ("reload_dataloaders_every_n_epochs", "overfit_batches"):
+        if getattr(trainer, option):
+            raise ValueError(f"DynamicMixing follows one MixtureLoader through the whole run: remove `{option}`.")
+    if is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True):
+        raise ValueError("DynamicMixing counts one batch per `training_step`: take `batch`, not `dataloader_iter`.")
+    replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+    if loader.sampler.num_replicas != replicas:
+        raise ValueError(
+            f"The strategy has {replicas} data-parallel ranks, but the MixtureLoader splits its batches over "
+            f"{loader.sampler.num_replicas}. Pass it the data-parallel group as `process_group`."
+        )
+
+
+def _check_steps(trainer: Trainer, loader: MixtureLoader) -> None:
+    varies = any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks)
+    if varies or not trainer.lightning_module.automatic_optimization:
+        raise ValueError(
+            "A Schedule or `max_passes` needs a known number of batches per optimizer step. Use automatic "
+            "optimization, and `accumulate_grad_batches` in place of a GradientAccumulationScheduler."
+        )
+    length, per_step = trainer.num_training_batches, trainer.accumulate_grad_batches
+    if loader._mixture.is_scheduled and length != math.inf and length % per_step:
+        raise ValueError(
+            f"A Schedule counts optimizer steps, but an epoch of {length} batches ends in a short one. Make "
+            f"`epoch_batches` a multiple of `accumulate_grad_batches` ({per_step})."
+        )
+
+
+def _check_validation(trainer: Trainer, loader: MixtureLoader, metric: DomainCrossEntropy) -> None:
+    if unknown := sorted(set(loader.domains) - set(metric.domains)):
+        raise ValueError(f"The train loader has the domains {listed(unknown)}: add them to the metric's.")
+    if trainer.world_size > 1 and not metric.sync_on_compute:
+        raise ValueError("The rule needs the losses over all ranks: remove the metric's `sync_on_compute=False`.")
+    if not trainer.enable_validation:
+        raise ValueError(
+            "The rule follows validation, but there is none. Give the module a `validation_step`, pass "
+            "`val_dataloaders`, and keep `limit_val_batches` above 0."
+        )
+    waits_for_epoch = trainer.val_check_batch == math.inf or trainer.check_val_every_n_epoch not in (None, 1)
+    if trainer.num_training_batches == math.inf and waits_for_epoch:
+        raise ValueError(
+            "Validation waits for the end of an epoch, but the MixtureLoader is endless. Give it `epoch_batches`, or "
+            "give the Trainer `val_check_interval` in batches and `check_val_every_n_epoch=None`."
+        )
+
+
+def check_eval_ids(trainer: Trainer, metric: DomainCrossEntropy) -> None:
+    """An id must stand for the same domain in our eval loaders as in the metric."""
+    for loader in CombinedLoader(trainer.val_dataloaders).flattened:
+        if isinstance(loader, DomainLoader) and tuple(loader.domains) != metric.domains[: len(loader.domains)]:
+            raise ValueError(
+                f"The ids of the {type(loader).__name__} stand for {listed(loader.domains)}, but the metric's for "
+                f"{listed(metric.domains)}. Give it the metric's domains in that order, with [] for one with no data."
+            )
