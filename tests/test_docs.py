@@ -16,7 +16,6 @@ import torch
 import typer
 from pytest import approx
 
-from domainloss import EvalLoader
 from domainloss.cli.app import app
 from domainloss.evaluation.targets import read_targets
 from domainloss.logs.history import read_history
@@ -47,7 +46,7 @@ def for_composer():
 def for_transformers():
     from tests.adapters.trainer_run import trainer
 
-    return {"trainer": trainer("output")}
+    return {"trainer": trainer("output", eval_strategy="steps")}
 
 
 def for_lightning():
@@ -74,10 +73,10 @@ def for_mds():
 
 
 GIVEN = {
-    "README.md": for_composer,
     "composer.md": for_composer,
     "contributing.md": lambda: {"train_sets": datasets(), "eval_sets": datasets()},
     "transformers.md": for_transformers,
+    "transformers-mixing.md": for_transformers,
     "lightning.md": for_lightning,
     "shearing.md": for_mds,
     "streaming.md": for_mds,
@@ -85,12 +84,21 @@ GIVEN = {
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name != "README.md"])
 def test_python_blocks_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__", **GIVEN.get(name, dict)()}
     for block in blocks(name, "python"):
         exec(compile(block, name, "exec"), names)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "block", blocks("README.md", "python"), ids=lambda block: re.search(r"adapters\.(\w+)", block)[1]
+)
+def test_the_readmes_blocks_run_each_on_the_stacks_that_have_its_trainer(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(block, "README.md", "exec"), for_composer() if "composer" in block else for_transformers())
 
 
 def test_the_readmes_commands_lead_from_a_model_to_a_picture(tmp_path):
