@@ -9,7 +9,7 @@ pytest.importorskip("composer")
 
 from composer import Callback, Evaluator
 
-from domainloss import DomainLossWarning, EvalLoader, ExcessLoss, MixtureLoader
+from domainloss import DomainLossWarning, EvalLoader, ExcessLoss, MixtureLoader, linear_token_losses
 from domainloss.adapters.composer import DomainLossMonitor, DynamicMixing
 from tests import reference
 from tests.adapters.composer_run import (
@@ -169,6 +169,41 @@ class Overwrites(Bigram):
     def update_metric(self, batch, outputs, metric):
         one_hot = torch.nn.functional.one_hot(self.targets(batch).clamp(min=0), outputs.shape[-1])
         super().update_metric(batch, outputs.softmax(-1) - one_hot, metric)
+
+
+class Fused(Bigram):
+    def __init__(self, flat):
+        super().__init__(metrics=dict)
+        self.flat = flat
+
+    def update_metric(self, batch, outputs, metric):
+        hidden, labels = torch.nn.functional.one_hot(batch["input_ids"], len(self.table)).float(), self.targets(batch)
+        losses = linear_token_losses(hidden, self.table.T, labels)
+        metric.update_losses(*(each.flatten() if self.flat else each for each in (losses, labels)))
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_fused_head_feeds_token_losses(flat):
+    witness = Witness()
+    run = trainer(Fused(flat), lr=0, callbacks=[witness, *mixing_callbacks()])
+    run.fit()
+    assert_logs_match(run, witness, ["train", "eval"])
+
+
+class FeedsOnlyInEval(FeedsOnlyInTraining):
+    def update_metric(self, batch, outputs, metric):
+        if not self.in_training_step:
+            Bigram.update_metric(self, batch, outputs, metric)
+
+
+def test_without_training_steps_the_monitor_still_scores_evals_and_steers():
+    witness = Witness()
+    callbacks = [witness, DomainLossMonitor(DOMAINS, train=False), DynamicMixing(ExcessLoss(TARGETS))]
+    run = trainer(FeedsOnlyInEval(), callbacks=callbacks)
+    run.fit()
+    assert_logs_match(run, witness, ["eval"])
+    assert "metrics/train/web_tokens" not in logged(run)
+    assert run.state.train_dataloader.proportions != PROPORTIONS
 
 
 PLAIN = DataLoader(corpus(web=8)["web"], 4)

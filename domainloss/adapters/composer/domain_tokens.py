@@ -10,7 +10,7 @@ from torch import Tensor
 
 from domainloss.adapters.composer.language import logits_and_labels
 from domainloss.metrics.base import SumMetric
-from domainloss.metrics.inputs import at_targets
+from domainloss.metrics.inputs import DomainIds, at_targets, check_losses
 from domainloss.training.tracker import Tracker
 
 
@@ -73,14 +73,25 @@ class DomainTokens(SumMetric, nlp.LanguageCrossEntropy):
         self.microbatch: Microbatch | None = None
 
     def update(self, output: Mapping[str, Any] | Tensor, target: Tensor) -> None:
+        logits, _ = logits_and_labels(output, target)
+        labels, ids, sequences = self._as_rows(target.to(logits.device))
+        self.tracker.update(logits.unflatten(0, labels.shape) if logits.ndim == 2 else logits, labels, ids, sequences)
+
+    def update_losses(self, losses: Tensor, labels: Tensor) -> None:
+        """For a fused head: each position's loss in place of its logits, with the same shifted labels."""
+        check_losses(losses, labels)
+        labels, ids, sequences = self._as_rows(labels)
+        self.tracker.update_losses(losses if losses.ndim == 2 else losses.view(labels.shape), labels, ids, sequences)
+
+    def _as_rows(self, labels: Tensor) -> tuple[Tensor, DomainIds, Tensor | None]:
         if self.microbatch is None:
             raise RuntimeError("DomainTokens was fed outside a Trainer with a DomainLossMonitor, which gives it ids.")
-        logits, _ = logits_and_labels(output, target)
-        rows, length = self.microbatch.rows_of(target)
-        if logits.ndim == 2:
-            logits = logits.unflatten(0, (rows, length))
-        ids, sequences = self.microbatch.ids_for(length), self.microbatch.sequences_for(rows, length)
-        self.tracker.update(logits, target.reshape(rows, length).to(logits.device), ids, sequences)
+        rows, length = self.microbatch.rows_of(labels)
+        return (
+            labels.reshape(rows, length),
+            self.microbatch.ids_for(length),
+            self.microbatch.sequences_for(rows, length),
+        )
 
     def compute(self) -> Tensor:
         return torch.tensor(self.tracker.report().overall.tokens)

@@ -23,7 +23,8 @@ def logits_and_labels(output: Mapping[str, Any] | Tensor, target: Tensor) -> tup
         raise TypeError(
             "Expected the model's `update_metric` to call `metric.update(logits, labels)` with two tensors, or with "
             f"outputs that hold 'logits', but got {type(logits).__name__} and {type(target).__name__}. "
-            "A HuggingFaceModel needs `use_logits=True`, and a fused head has to be turned off."
+            "A HuggingFaceModel needs `use_logits=True`, and a fused head can give the monitor's metric its "
+            "token losses through `update_losses`."
         )
     if logits.ndim < 2 or logits.shape[:-1].numel() != target.numel():
         raise ValueError(

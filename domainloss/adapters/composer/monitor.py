@@ -30,8 +30,8 @@ from domainloss.training.tracker import Tracker
 _METRIC = "DomainTokens"
 _NEVER_FED = (
     "The model never fed DomainLossMonitor's metric. Its `update_metric(batch, outputs, metric)` has to call "
-    "`metric.update(logits, labels)`, with shifted labels, on every metric that it is given. A HuggingFaceModel needs "
-    "`use_logits=True`."
+    "`metric.update(logits, labels)` or `metric.update_losses(losses, labels)`, with shifted labels, on every metric "
+    "that it is given. A HuggingFaceModel needs `use_logits=True`. If only evals have logits, pass `train=False`."
 )
 
 
@@ -46,6 +46,7 @@ class DomainLossMonitor(DomainCallback):
         ignore_index: The label of tokens that are not scored.
         backend: As for ``DomainCrossEntropy``.
         process_group: The ranks that together see each row once. By default, Composer's data-parallel ranks.
+        train: Whether to watch training steps. If not, only evals are scored.
 
     Attributes:
         reports: The latest ``Report`` under ``"train"`` and under each evaluator's label.
@@ -61,6 +62,7 @@ class DomainLossMonitor(DomainCallback):
         ignore_index: int = -100,
         backend: str = "auto",
         process_group: Any = None,
+        train: bool = True,
     ) -> None:
         super().__init__()
         check_backend(backend)
@@ -74,6 +76,7 @@ class DomainLossMonitor(DomainCallback):
         self._running = RunningLoss(window)
         # Each domain's scored tokens so far. Version 1 checkpoints do not say.
         self._tokens: NDArray[np.int64] | None = np.zeros(len(self.domains), np.int64)
+        self._train = train
         self._id_maps: dict[str, Tensor | None] = {}
         self._eval_was_fed = False
         self._eval_microbatch_size: object = None
@@ -87,17 +90,22 @@ class DomainLossMonitor(DomainCallback):
         for evaluator in state.evaluators:
             if self._watches(evaluator.label):
                 self._id_map(evaluator.dataloader.dataloader)  # fails now, and not hours later at the first eval
-        if state.train_metrics is None:
-            state.train_metrics = {}
-        self._attach(state, state.train_metrics, "train", state.train_dataloader)
+        if self._train:
+            state.train_metrics = state.train_metrics or {}
+            self._attach(state, state.train_metrics, "train", state.train_dataloader)
+        elif not any(self._watches(evaluator.label) for evaluator in state.evaluators):
+            raise ValueError("With `train=False`, DomainLossMonitor needs an evaluator to watch.")
 
     def batch_start(self, state: State, logger: Logger) -> None:
         self._before_step = self._running, self._tokens
 
     def before_forward(self, state: State, logger: Logger) -> None:
-        self._hand_over_ids(state, "train")
+        if self._train:
+            self._hand_over_ids(state, "train")
 
     def _step_done(self, state: State, logger: Logger) -> None:
+        if not self._train:
+            return
         if not self._trackers["train"].fed:
             raise RuntimeError(_NEVER_FED)
         report = self._log(state, logger, "train")
@@ -173,7 +181,8 @@ class DomainLossMonitor(DomainCallback):
     def _attach(self, state: State, metrics: dict[str, Any], label: str, loader: object) -> None:
         if sum(isinstance(callback, DomainLossMonitor) for callback in state.callbacks) > 1:
             raise ValueError("A Trainer takes one DomainLossMonitor: two would share a metric and a checkpoint entry.")
-        if getattr(unwrapped_model(state), "use_logits", True) is False:
+        model: Any = unwrapped_model(state)
+        if getattr(model, "use_logits", True) is False and model.update_metric.__module__.startswith("composer."):
             raise RuntimeError(_NEVER_FED)
         self._id_maps[label] = self._id_map(loader)
         if self._process_group is None:
