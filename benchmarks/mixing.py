@@ -1,176 +1,161 @@
-"""Does dynamic mixing bring each domain closer to its target than static proportions do?
+"""How close does each rule come to the best static mixture?
 
-    python benchmarks/mixing.py CORPUS
+    python -m benchmarks.mixing CORPUS
 
 CORPUS holds train/ and eval/, each with one folder for each of LLM-Shearing's seven domains. Every other eval document
-steers the mixer. The rest are held out, and give the scores. Each run's figures go to stderr, and the table to stdout.
+steers the rules. The rest are held out, and give the scores. Each run's figures go to stderr, and the tables to stdout.
 """
 
 import argparse
-import itertools
+import json
 import math
 import statistics
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
-from domainloss import DomainCrossEntropy, DomainLossWarning, EvalLoader, ExcessLoss, Mixer, MixtureLoader
-from domainloss.demo.model import ByteTransformer
-from domainloss.demo.text import SEQUENCE_BYTES, first_bytes
-from domainloss.evaluation import InputError, find_domains
+from benchmarks.mixing_runs import BATCH_SIZE, START, Corpus, Run, read_corpora, train
+from domainloss import ByPerplexity, ByProgress, DomainLossWarning, ExcessLoss, Rule
+from domainloss.evaluation import InputError
 
-START = {
-    "cc": 0.67,
-    "github": 0.045,
-    "book": 0.045,
-    "stackexchange": 0.02,
-    "wiki": 0.045,
-    "arxiv": 0.025,
-    "c4-rp": 0.15,
+EVALS = 12
+MAX_PASSES = 4
+EQUAL = dict.fromkeys(START, 1.0)
+# The best mixtures found by held-out loss, in the order of START. They and the rules' defaults were chosen on seeds
+# 100 and 101.
+BEST = {
+    "whole": (0.07, 0.17, 0.09, 0.19, 0.11, 0.20, 0.17),
+    "scarce": (0.14, 0.19, 0.02, 0.23, 0.12, 0.05, 0.25),
+    "noise": (0.15, 0.16, 0.13, 0.24, 0.11, 0.20, 0.01),
 }
-UPDATES = 12
-BATCH_SIZE = 16
-STEERING_SEQUENCES = 64  # per domain
 REFERENCE_SEED = 1000  # apart from the compared runs, so that none of them shares its luck with the targets
 
-Datasets = Mapping[str, ByteSequences]
-
-
-class ByteSequences(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
-    """Rows of bytes, each giving inputs and the labels one place to their right."""
-
-    def __init__(self, rows: torch.Tensor) -> None:
-        self.rows = rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        row = self.rows[index].long()
-        return {"input_ids": row[:-1], "labels": row[1:]}
-
-
-def byte_rows(text: bytes) -> torch.Tensor:
-    """Rows that overlap by one byte, so that every byte but the first is a label once."""
-    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SEQUENCE_BYTES + 1, SEQUENCE_BYTES)
-
-
-class Model(ByteTransformer):
-    def targets(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        return batch["labels"]  # these rows have them shifted already
-
 
 @dataclass(frozen=True)
-class Corpus:
-    train: Datasets
-    steering: Datasets
-    held_out: Datasets
+class Method:
+    start: str
+    rule: str | None = None
+    capped: bool = False
+    missing: str | None = None
+
+    def __str__(self) -> str:
+        parts = [f"`{self.rule}` from {self.start}" if self.rule else f"static, {self.start}"]
+        return ", ".join(parts + ["capped"] * self.capped + [f"{self.missing} missing"] * bool(self.missing))
 
 
-@dataclass(frozen=True)
-class Run:
-    """The final losses on both halves of the eval text, and the final proportions."""
+STATIC_START, STATIC_BEST, CAPPED_EQUAL = Method("start"), Method("best"), Method("equal", capped=True)
+METHODS = [
+    STATIC_START,
+    Method("equal"),
+    CAPPED_EQUAL,
+    STATIC_BEST,
+    *(Method("start", rule, capped) for rule in ("ByProgress", "ByPerplexity") for capped in (False, True)),
+    Method("best", "ByProgress", capped=True),
+]
+# On the whole corpus only. github is the domain that most needs a larger share, and so the hardest to lose.
+WITH_TARGETS = [Method("start", "ExcessLoss"), Method("start", "ExcessLoss", missing="github")]
 
-    steering: dict[str, float]
-    held_out: dict[str, float]
-    proportions: dict[str, float]
-
-
-def read_corpus(root: Path) -> Corpus:
-    folders = {part: find_domains(root / part) for part in ("train", "eval")}
-    for part, found in folders.items():
-        if set(found) != set(START):
-            raise InputError(root / part, f"has the domains {sorted(found)}; expected {sorted(START)}")
-
-    def sequences(part: str, name: str, first: int, stride: int, most: int = sys.maxsize) -> ByteSequences:
-        text = first_bytes(itertools.islice(folders[part][name].documents(), first, None, stride))
-        if len(text) <= SEQUENCE_BYTES:
-            cause = f"has too little text; expected documents of over {SEQUENCE_BYTES} bytes, and two or more in eval"
-            raise InputError(folders[part][name].path, cause)
-        rows = byte_rows(text)
-        count = min(most, len(rows))
-        return ByteSequences(rows[torch.arange(count) * len(rows) // count])
-
-    return Corpus(
-        train={name: sequences("train", name, 0, 1) for name in START},
-        steering={name: sequences("eval", name, 0, 2, STEERING_SEQUENCES) for name in START},
-        held_out={name: sequences("eval", name, 1, 2) for name in START},
-    )
+Scores = Mapping[str, Mapping[Method, Sequence[float]]]  # by corpus, method and seed
 
 
-@torch.no_grad()
-def evaluate(model: ByteTransformer, datasets: Datasets) -> dict[str, float]:
-    metric = DomainCrossEntropy(list(datasets), backend="torch")
-    for batch in EvalLoader(datasets, batch_size=32):
-        metric.update(model(batch), batch["labels"], batch["domain"])
-    return {name: float(loss) for name, loss in metric.compute().items()}
+class Runner:
+    """Trains each run once. With a ``cache`` folder, that holds across calls of the benchmark too."""
+
+    def __init__(self, corpora: Mapping[str, Corpus], steps: int, cache: Path | None) -> None:
+        self.corpora, self.steps, self.cache = corpora, steps, cache
+        self._runs: dict[str, Run] = {}
+
+    def run(self, corpus: str, method: Method, seed: int) -> Run:
+        # Where any one domain could fill the run within the cap, the cap changes nothing.
+        if min(map(len, self.corpora[corpus].train.values())) * MAX_PASSES >= self.steps * BATCH_SIZE:
+            method = Method(method.start, method.rule, False, method.missing)
+        key = "-".join(map(str, [corpus, *asdict(method).values(), seed, self.steps]))
+        if key not in self._runs:
+            file = self.cache and self.cache / f"{key}.json"
+            if file and file.exists():
+                self._runs[key] = Run(**json.loads(file.read_text()))
+            else:
+                self._runs[key] = self._train(corpus, method, seed)
+                if file:
+                    file.write_text(json.dumps(asdict(self._runs[key])))
+        return self._runs[key]
+
+    def _train(self, corpus: str, method: Method, seed: int) -> Run:
+        starts = {"start": START, "equal": EQUAL, "best": dict(zip(START, BEST[corpus], strict=True))}
+        rules: dict[str, Callable[[], Rule]] = {
+            "ByProgress": ByProgress,
+            "ByPerplexity": ByPerplexity,
+            "ExcessLoss": lambda: ExcessLoss(self.run(corpus, CAPPED_EQUAL, REFERENCE_SEED).steering),
+        }
+        run = train(
+            self.corpora[corpus],
+            starts[method.start],
+            rules[method.rule]() if method.rule else None,
+            MAX_PASSES if method.capped else None,
+            seed=seed,
+            steps=self.steps,
+            evals=EVALS,
+            missing=method.missing,
+        )
+        details = ", ".join(f"{name} {run.held_out[name]:.3f} at {run.proportions[name]:.1%}" for name in START)
+        print(f"{corpus}; {method}; seed {seed}: {details}", file=sys.stderr)
+        return run
+
+    def scores(self, seeds: int) -> Scores:
+        scores: dict[str, dict[Method, list[float]]] = {name: {} for name in self.corpora}
+        for seed in range(seeds):
+            for name, corpus in self.corpora.items():
+                for method in METHODS + WITH_TARGETS * (name == "whole"):
+                    scores[name].setdefault(method, []).append(self.run(name, method, seed).score(corpus))
+        return scores
 
 
-def train(
-    corpus: Corpus,
-    start: Mapping[str, float],
-    steps: int,
-    seed: int,
-    targets: Mapping[str, float] | None = None,
-    missing: str | None = None,
-) -> Run:
-    """Static without ``targets``. Every third eval lacks the domain ``missing``."""
-    torch.manual_seed(seed)
-    model = Model()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.95))
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) * 20 / steps, 1) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
-    )
-    loader = MixtureLoader(corpus.train, start, BATCH_SIZE, seed=seed, epoch_batches=steps)
-    mixer = None if targets is None else Mixer(start, ExcessLoss(targets))
-    updates = {steps * number // (UPDATES + 1): number for number in range(1, UPDATES + 1)}
-    for step, batch in enumerate(loader, 1):
-        model.loss(model(batch), batch).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        if mixer and step in updates:
-            absent = missing if updates[step] % 3 == 0 else None
-            losses = evaluate(model, {name: data for name, data in corpus.steering.items() if name != absent})
-            loader.set_proportions(mixer.update(losses).proportions)
-    return Run(evaluate(model, corpus.steering), evaluate(model, corpus.held_out), loader.proportions)
+def paired(scores: Sequence[float], baseline: Sequence[float]) -> str:
+    """The mean difference by seed, with half the width of Student's 95% interval."""
+    differences = [score - base for score, base in zip(scores, baseline, strict=True)]
+    error = statistics.stdev(differences) / math.sqrt(len(differences))
+    return f"{statistics.mean(differences):+.3f} ± {student_975(len(differences) - 1) * error:.3f}"
 
 
-def compare(corpus: Corpus, steps: int, seeds: int) -> Iterator[str]:
-    """The table's rows. A seed gives each kind of mixing the same weights to start from."""
-    references = {
-        "longer run": train(corpus, START, 2 * steps, REFERENCE_SEED),
-        "equal shares": train(corpus, dict.fromkeys(START, 1.0), steps, REFERENCE_SEED),
-    }
-    static = [train(corpus, START, steps, seed) for seed in range(seeds)]
-    for label, reference in references.items():
-        targets = reference.steering
-        # The hardest domain to lose is the one that most needs a larger share.
-        missing = max(START, key=lambda name: sum(run.steering[name] - targets[name] for run in static))
-        yield row(label, "static", static, reference)
-        for mixing, absent in {"dynamic": None, f"dynamic, {missing} missing": missing}.items():
-            runs = [train(corpus, START, steps, seed, targets, absent) for seed in range(seeds)]
-            yield row(label, mixing, runs, reference)
+def student_975(degrees: int) -> float:
+    """The 97.5% quantile of Student's t, from integrating its density."""
+    grid = torch.linspace(0, 13, 13_001, dtype=torch.float64)
+    area = torch.cumulative_trapezoid(torch.distributions.StudentT(degrees).log_prob(grid).exp(), grid)
+    return float(grid[1:][area >= 0.475][0])
 
 
-def row(label: str, mixing: str, runs: list[Run], reference: Run) -> str:
-    scores = []
-    for seed, run in enumerate(runs):
-        excess = {name: run.held_out[name] - reference.held_out[name] for name in START}
-        worst, best = max(excess.values()), min(excess.values())
-        weighted = sum(START[name] * excess[name] for name in START)
-        scores.append((worst, worst - best, statistics.mean(excess.values()), weighted))
-        details = ", ".join(f"{name} {excess[name]:+.3f} at {run.proportions[name]:.1%}" for name in START)
-        print(f"{label}; {mixing}; seed {seed}: {details}", file=sys.stderr)
-    return table_line([label, mixing, *map(mean_and_range, zip(*scores, strict=True))])
+def gap_closed(scores: Sequence[float], start: Sequence[float], best: Sequence[float]) -> float:
+    return (sum(start) - sum(scores)) / (sum(start) - sum(best))
 
 
-def mean_and_range(values: tuple[float, ...]) -> str:
-    return f"{statistics.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
+def tables(scores: Scores) -> Iterator[str]:
+    """Each method against the best static mixture, and then the capped rules against capped equal shares."""
+
+    def against_best(by_method: Mapping[Method, Sequence[float]], method: Method) -> str:
+        if method not in by_method:
+            return ""
+        own, start, best = by_method[method], by_method[STATIC_START], by_method[STATIC_BEST]
+        if method == STATIC_BEST:
+            return f"loss {statistics.mean(best):.3f}"
+        closed = f" ({gap_closed(own, start, best):.0%})" if method.start != "best" and method != STATIC_START else ""
+        return paired(own, best) + closed
+
+    yield from header(["loss above the best static mixture", *scores])
+    for method in METHODS + WITH_TARGETS:
+        yield table_line([str(method), *(against_best(by_method, method) for by_method in scores.values())])
+    yield ""
+    yield from header(["loss above capped equal shares", *scores])
+    for method in METHODS:
+        if method.rule and method.capped and method.start == "start":
+            yield table_line([str(method), *(paired(by[method], by[CAPPED_EQUAL]) for by in scores.values())])
+
+
+def header(cells: Sequence[str]) -> list[str]:
+    return [table_line(cells), "|---" * len(cells) + "|"]
 
 
 def table_line(cells: Iterable[str]) -> str:
@@ -180,24 +165,22 @@ def table_line(cells: Iterable[str]) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--steps", type=int, default=390)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--cache", type=Path, help="a folder of finished runs; empty it when the code or text changes")
     options = parser.parse_args(arguments)
-    if options.steps <= UPDATES or options.seeds < 1:
-        parser.error(f"expected --steps above {UPDATES}, the number of updates, and --seeds above 0")
+    if options.steps <= EVALS or options.seeds < 2:
+        parser.error(f"expected --steps above {EVALS}, the number of evals, and --seeds above 1")
     try:
-        corpus = read_corpus(options.corpus)
+        corpora = read_corpora(options.corpus)
     except InputError as error:
         parser.error(str(error))
-    print(
-        table_line(["targets", "mixing", "worst", "spread", "mean", "mean at starting shares"]),
-        "|---" * 6 + "|",
-        sep="\n",
-    )
+    if options.cache:
+        options.cache.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"This update holds the share of \S+ \(no data\)", DomainLossWarning)
-        for line in compare(corpus, options.steps, options.seeds):
-            print(line, flush=True)
+        for expected in (r"This update holds the share of \S+ \(no data\)", "To stay within the guard's `max_passes`"):
+            warnings.filterwarnings("ignore", expected, DomainLossWarning)
+        print(*tables(Runner(corpora, options.steps, options.cache).scores(options.seeds)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,72 +1,138 @@
 """Rules that need no target losses."""
 
 import math
+import statistics
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from domainloss._checks import VERSION_KEY, as_finite, check_same_names, check_stored
-from domainloss.domains import normalised
+from domainloss.domains import Domains, normalised
 from domainloss.metrics import DomainResult, Report
 
-_POINTS = 32
+_PERPLEXITY_RATIO = 2.0  # the furthest that a perplexity counts from the median, either way
+_STALLED_WEIGHT = 0.5
+_LEAST_WEIGHT = 0.02  # so that even noise is still sampled, and can show that it is learnable after all
+_SPACING = 1.05  # the least ratio between the steps of two stored evals, which bounds their number
+
+_Curve = list[tuple[int, float]]  # step and ln(loss), in the order of the steps
 
 
 @dataclass(kw_only=True)
-class _TowardsWeights:
+class _WeightedPrior:
+    """Moves the shares, by ``rate`` of the way, towards ``prior`` times a weight for each domain."""
+
     prior: Mapping[str, float] | None = None
-    rate: float = 0.5
+    rate: float = 1.0
 
     def __post_init__(self) -> None:
         self.rate = as_finite(self.rate, "`rate`", low=0, high=1)
         if self.prior is not None:
-            self.prior = normalised(self.prior, "`prior`")
+            if not isinstance(self.prior, Mapping):
+                raise TypeError(f"Expected `prior` to be a mapping from name to weight, but got {self.prior!r}.")
+            self.prior = normalised(
+                {name: self.prior[name] for name in Domains(self.prior, "`prior`").names}, "`prior`"
+            )
 
     def _check_domains(self, names: Sequence[str]) -> None:
         if self.prior is not None:
             check_same_names(self.prior, names, "`prior`")
 
     def _move(self, proportions: Mapping[str, float], weights: Mapping[str, float]) -> dict[str, float]:
-        weights = {name: weight * (self.prior[name] if self.prior else 1) for name, weight in weights.items()}
-        if not any(weights.values()):
+        goal = {name: weights[name] * (self.prior[name] if self.prior else 1) for name in proportions}
+        if not any(goal.values()):
             return dict(proportions)
-        share = math.fsum(proportions[name] for name in weights)
-        moved = {n: (1 - self.rate) * proportions[n] + self.rate * share * w for n, w in normalised(weights).items()}
-        return {**proportions, **moved}
+        current, goal = normalised(proportions), normalised(goal)
+        return {name: (1 - self.rate) * current[name] + self.rate * goal[name] for name in proportions}
 
 
 @dataclass(kw_only=True)
-class ByPerplexity(_TowardsWeights):
-    """Samples more from the domains with the highest perplexity."""
+class ByPerplexity(_WeightedPrior):
+    """Samples more from the domains with the highest perplexity, as Online Data Mixing does.
+
+    A domain's weight is its perplexity over the median perplexity, kept from 1/2 to 2. Without that limit, a domain
+    that cannot be learnt would take nearly the whole mixture.
+
+    Args:
+        prior: Multiplies each domain's weight. By default, all domains matter equally.
+        rate: How much of the way to these weights one update goes. Below 1, it smooths the noise of the evals.
+
+    Example:
+        >>> proposal = ByPerplexity().propose({"cc": 0.9, "code": 0.1}, {"cc": math.log(6), "code": math.log(4)})
+        >>> round(proposal["cc"], 6)
+        0.6
+    """
 
     def propose(self, proportions: Mapping[str, float], losses: Mapping[str, float]) -> dict[str, float]:
-        top = max(losses.values())
-        return self._move(proportions, {name: math.exp(loss - top) for name, loss in losses.items()})
+        # The halves are taken first, since the sum of two huge losses overflows.
+        median = statistics.median_low(losses.values()) / 2 + statistics.median_high(losses.values()) / 2
+        limit = math.log(_PERPLEXITY_RATIO)
+        weights = {name: math.exp(min(max(loss - median, -limit), limit)) for name, loss in losses.items()}
+        return self._move(proportions, weights)
 
 
 @dataclass(kw_only=True)
-class ByProgress(_TowardsWeights):
-    """Samples more from the domains whose eval loss still falls fastest against ln(step)."""
+class ByProgress(_WeightedPrior):
+    """Moves the mixture away from the domains whose eval loss has stopped falling, and towards those that still learn.
 
-    _curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict, init=False, repr=False)
+    A domain's slope is the fall of ln(loss) against ln(step), since the eval nearest to half the current step. Its
+    weight is its slope over the median slope, kept from 1/2 to 1, and 1 until it has a slope. For a domain with over
+    twice the median perplexity, the lower limit is the median perplexity over its own, down to 0.02.
+
+    The limits are there because a share feeds back on its slope. Without them, the fastest domain takes the whole
+    mixture, and one that was cut by chance stalls for that reason and never recovers.
+
+    Args:
+        prior: Multiplies each domain's weight. By default, all domains matter equally.
+        rate: How much of the way to these weights one update goes. Below 1, it smooths the noise of the evals.
+
+    Example:
+        >>> from domainloss import Mixer
+        >>> mixer = Mixer({"cc": 1, "code": 1, "noise": 1}, ByProgress())
+        >>> _ = mixer.update({"cc": 3.0, "code": 2.0, "noise": 5.5}, step=100)
+        >>> round(mixer.update({"cc": 2.7, "code": 1.8, "noise": 5.5}, step=200).proportions["noise"], 3)
+        0.083
+    """
+
+    _step: int = field(default=0, init=False, repr=False, compare=False)
+    _curves: dict[str, _Curve] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def observe(self, report: Report | Mapping[str, DomainResult], step: int) -> None:
-        for name in report:
-            if step and report[name].status == "ok" and (loss := report[name].loss) is not None:
-                earlier = [point for point in self._curves.get(name, []) if point[0] < step]
-                self._curves[name] = [*earlier, (step, min(loss, 1e6))][-_POINTS:]
+        # Only the step is taken here. The report also has the losses that the guard does not trust.
+        self._step = step
+        # An eval replaces an earlier one at its step, and any from before the trainer's clock was set back.
+        self._curves = {name: [point for point in curve if point[0] < step] for name, curve in self._curves.items()}
 
     def propose(self, proportions: Mapping[str, float], losses: Mapping[str, float]) -> dict[str, float]:
-        slopes = {}
-        for name in losses:
-            if len(curve := self._curves.get(name, [])) > 1:
-                (first, before), (last, after) = curve[(len(curve) - 1) // 2], curve[-1]
-                slopes[name] = max(before - after, 0) / math.log(last / first)
-        return self._move(proportions, slopes)
+        slopes = {name: slope for name, loss in losses.items() if (slope := self._add_eval(name, loss)) is not None}
+        median_slope, median_loss = statistics.median(slopes.values() or [0]), statistics.median_low(losses.values())
+        weights = dict.fromkeys(losses, 1.0)
+        for name, slope in slopes.items():
+            progress = min(slope / median_slope, 1) if median_slope else float(slope > 0)
+            stalled = min(math.exp(min(median_loss - losses[name], 0)), _STALLED_WEIGHT)
+            weights[name] = max(progress, stalled, _LEAST_WEIGHT)
+        return self._move(proportions, weights)
+
+    def _add_eval(self, name: str, loss: float) -> float | None:
+        """Store the loss, and return the domain's slope, or 0 if it rose. ``None`` without an earlier eval."""
+        if (step := self._step) == 0:
+            return None
+        log_loss = math.log(max(loss, sys.float_info.min))
+        curve = [point for point in self._curves.get(name, []) if point[0] < step]
+        slope = None
+        if curve:
+            first_step, first_log_loss = nearest = min(curve, key=lambda point: abs(math.log(2 * point[0] / step)))
+            slope = max(first_log_loss - log_loss, 0) / math.log1p((step - first_step) / first_step)
+            curve = curve[curve.index(nearest) :]
+        if not curve or step >= _SPACING * curve[-1][0]:
+            curve.append((step, log_loss))
+        self._curves[name] = curve
+        return slope
 
     def state_dict(self) -> dict[str, Any]:
-        return {VERSION_KEY: 1, "curves": dict(self._curves)}
+        return {VERSION_KEY: 1, "curves": {name: list(curve) for name, curve in self._curves.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_stored(state, "a state of ByProgress", "curves")
-        self._curves = dict(state["curves"])
+        self._curves = {name: [(step, value) for step, value in curve] for name, curve in state["curves"].items()}
