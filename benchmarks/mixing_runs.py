@@ -57,7 +57,7 @@ class Run:
 
 
 class Model(nn.Module):
-    """Predicts a byte from the few before it. In a second of training, this learns more than a transformer does."""
+    """Predicts a byte from the few before it. It trains in seconds, which pays for enough seeds."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -128,7 +128,8 @@ def train(
     """A seed sets the first weights and each domain's order. Every third eval lacks the domain ``missing``."""
     torch.manual_seed(seed)
     model = Model()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95), fused=True)
+    fused = torch.__version__ >= "2.4"  # earlier, it needs a GPU
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95), fused=fused)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) * 20 / steps, 1) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
     )
