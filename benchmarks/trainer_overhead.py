@@ -1,4 +1,4 @@
-"""What `track_domains` and `HealthCallback` add to a step of the transformers Trainer.
+"""What `track_domains` and `HealthCallback` add to a step of the transformers Trainer, with logits and without.
 
 MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 python benchmarks/trainer_overhead.py
 
@@ -20,6 +20,7 @@ from domainloss.adapters.transformers import HealthCallback, track_domains
 
 DOMAINS = [f"domain{index}" for index in range(7)]
 WARM_UP = 3
+BAR = 1.02  # with logits
 
 
 class Turns(TrainerCallback):
@@ -43,14 +44,18 @@ class Turns(TrainerCallback):
         self.theirs.release()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--batch-size", type=int, default=2)
-    parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=50)
-    options = parser.parse_args()
+def load(name: str, with_logits: bool) -> torch.nn.Module:
+    """Without logits, it stands for a fused head: the same three products, and only a loss comes back.
 
+    Liger's own kernels need a GPU to be timed.
+    """
+    model = AutoModelForCausalLM.from_pretrained(name)
+    if not with_logits:
+        model.register_forward_hook(lambda _module, _inputs, outputs: {"loss": outputs.loss})
+    return model
+
+
+def measure(options: argparse.Namespace, with_logits: bool) -> float:
     tokens = torch.randint(1000, (700, options.length), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [{"input_ids": ids, "labels": ids, "domain": DOMAINS[index % 7]} for index, ids in enumerate(tokens)]
     first, second = threading.Semaphore(0), threading.Semaphore(0)
@@ -66,7 +71,7 @@ def main() -> None:
             disable_tqdm=True,
         )
         trainers = [
-            Trainer(AutoModelForCausalLM.from_pretrained(options.model), arguments, train_dataset=rows, callbacks=each)
+            Trainer(load(options.model, with_logits), arguments, train_dataset=rows, callbacks=each)
             for each in ([plain], [watched, HealthCallback()])
         ]
         track_domains(trainers[1], DOMAINS)
@@ -78,8 +83,24 @@ def main() -> None:
                 run.result()
     ratios = [one / other for one, other in zip(watched.times, plain.times, strict=True)][WARM_UP:]
     low, middle, high = statistics.quantiles(ratios)
-    print(f"plain step: {1000 * statistics.median(plain.times):.0f} ms")
-    print(f"watched / plain: median {middle:.3f}, quartiles {low:.3f} and {high:.3f}")
+    print("with logits" if with_logits else "without logits")
+    print(f"  plain step: {1000 * statistics.median(plain.times):.0f} ms")
+    print(f"  watched / plain: median {middle:.3f}, quartiles {low:.3f} and {high:.3f}")
+    return middle
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=50)
+    options = parser.parse_args()
+
+    holds = measure(options, with_logits=True) <= BAR
+    measure(options, with_logits=False)
+    print(f"at most {BAR} with logits: {'yes' if holds else 'NO'}")
+    raise SystemExit(not holds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The README and docs/ are run as they are written. The names that they take for granted are made here."""
 
-import importlib
+import importlib.util
 import inspect
 import os
 import re
@@ -49,6 +49,13 @@ def for_transformers():
     return {"trainer": trainer("output", eval_strategy="steps")}
 
 
+def for_trl():
+    from tests.adapters.test_trl import documents, llama, tokenizer
+
+    sets = {"train_set": documents("text", 0, web=16, code=12), "eval_set": documents("text", 1, web=4, code=4)}
+    return {"model": llama(), "tokenizer": tokenizer(), **sets}
+
+
 def for_lightning():
     pytest.importorskip("lightning")
 
@@ -89,6 +96,10 @@ def test_python_blocks_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__", **GIVEN.get(name, dict)()}
     for block in blocks(name, "python"):
+        if "adapters.trl" in block:
+            if not importlib.util.find_spec("trl"):
+                continue  # it runs on the stack that has TRL
+            names |= for_trl()
         exec(compile(block, name, "exec"), names)
 
 

@@ -247,7 +247,8 @@ def test_a_name_that_would_collide_is_refused(tmp_path, name):
 
 
 def without_logits(model):
-    model.register_forward_hook(lambda _module, _args, outputs: {"loss": outputs.loss})
+    """And with a loss that its hidden states do not explain."""
+    model.register_forward_hook(lambda _module, _args, outputs: {"loss": outputs.loss + 1})
     return model
 
 

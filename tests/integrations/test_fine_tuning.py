@@ -27,13 +27,16 @@ def run(script, *arguments):
 
 def test_trl_with_lora_logs_each_domain_and_is_healthy(tmp_path):
     pytest.importorskip("trl")
-    run("sft_with_lora.py", "--steps", "6", "--output", tmp_path)
+    run("sft_with_lora.py", "--steps", "6", "--evals", "2", "--length", "64", "--output", tmp_path)
     history = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"]
     evals = [line for line in history if "eval_loss" in line]
     assert len(evals) == 2
     for line in evals:
         low, high = sorted([line["eval_prose_loss"], line["eval_code_loss"]])
         assert 1 < low < line["eval_loss"] < high < 7
+    shares = [line["mixing/code_proportion"] for line in history if "mixing/code_proportion" in line]
+    assert shares[0] == 0.5
+    assert (shares[-1] - 0.5) * (evals[-1]["eval_code_loss"] - evals[-1]["eval_prose_loss"]) > 0
     assert diagnosed(tmp_path) == {}
 
 

@@ -25,11 +25,14 @@ class DomainCollator:
     """Adds, per row or per token, the domain id and the sample's place in the batch.
 
     ``passed`` says whether the user's collator is given the column, if that holds names and if it holds ids.
+    With ``packed``, a sample may have an id for each token.
     """
 
-    def __init__(self, collator: Any, domains: Domains, key: str, passed: tuple[bool, bool], keeps_order: bool) -> None:
+    def __init__(
+        self, collator: Any, domains: Domains, key: str, passed: tuple[bool, bool], keeps_order: bool, packed: bool
+    ) -> None:
         vars(self).update(_collator=collator, _domains=domains, _key=key, _passed=passed, _backoff=Backoff())
-        vars(self).update(_keeps_order=keeps_order or is_stock(collator))
+        vars(self).update(_keeps_order=keeps_order or is_stock(collator), _packed=packed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._collator, name, value)
@@ -43,9 +46,12 @@ class DomainCollator:
     def __call__(self, features: Sequence[Any]) -> Any:
         if not all(isinstance(feature, Mapping) and self._key in feature for feature in features):
             return self._collator(features)  # fine for `predict`; training and evaluation raise
-        ids = [self._id(feature[self._key]) for feature in features]
+        values = [feature[self._key] for feature in features]
+        packed = self._packed and all(map(is_per_token, values))
+        # No two packed samples can stand in for each other, so each counts as a domain while rows are matched.
+        ids = [place if packed else domain_id(each, self._domains, self._key) for place, each in enumerate(values)]
         tokens = [rows.as_bytes(feature.get("input_ids", ())) for feature in features]
-        passed = self._passed[not isinstance(features[0][self._key], str)]
+        passed = not packed and self._passed[not isinstance(values[0], str)]
         features = [{k: v for k, v in feature.items() if passed or k != self._key} for feature in features]
         batch = self._collator([dict(feature) for feature in features])
         made = batch.get("input_ids", batch.get("labels")) if isinstance(batch, Mapping) else None
@@ -57,9 +63,18 @@ class DomainCollator:
             samples = torch.arange(len(made))
         else:
             samples = torch.tensor(self._find_order([*map(rows.as_bytes, made)], tokens, batch, features, ids))
+        found = self._ids_per_token(made, tokens, values, samples) if packed else torch.tensor(ids)[samples]
         batch = without_ids(batch)
-        batch.update({IDS_KEY: torch.tensor(ids)[samples], SAMPLES_KEY: samples})
+        batch.update({IDS_KEY: found, SAMPLES_KEY: samples})
         return batch
+
+    def _ids_per_token(self, made: Tensor, tokens: list[bytes], values: list[Any], samples: Tensor) -> Tensor:
+        ids = [torch.as_tensor(each) for each in values]
+        for bound in torch.cat(ids).aminmax():
+            domain_id(bound, self._domains, self._key)
+        if samples.ndim == 2:
+            return rows.align(made[0], b"".join(tokens), torch.cat(ids))[None]
+        return torch.stack([rows.align(row, tokens[i], ids[i]) for row, i in zip(made, samples.tolist(), strict=True)])
 
     def _find_order(self, made: list[bytes], tokens: list[bytes], batch: Any, features: Any, ids: list[int]) -> Any:
         """Each row's sample, from the cheapest evidence that tells."""
@@ -119,16 +134,21 @@ class DomainCollator:
         made = [row for (batch,) in self._collate_again([marked], ["input_ids"]) for row in batch]
         return [{domain for domain, mark in mark_of.items() if mark in row} for row in made]
 
-    def _id(self, value: Any) -> int:
-        what = f"The column {self._key!r}"
-        if isinstance(value, str):
-            return int(self._domains.id_of(value, what))
-        if isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0:
-            raise TypeError(f"{what} has several values for one sample, but track_domains takes one name or id each.")
-        number = as_integer(value, f"each value of the column {self._key!r}, if not a name,")
-        if not 0 <= number < (count := len(self._domains.names)):
-            raise ValueError(f"{what} has the id {number}, but `domains` has ids from 0 to {count - 1}.")
-        return number
+
+def is_per_token(value: Any) -> bool:
+    return not isinstance(value, str) and (isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0)
+
+
+def domain_id(value: Any, domains: Domains, key: str) -> int:
+    what = f"The column {key!r}"
+    if isinstance(value, str):
+        return int(domains.id_of(value, what))
+    if is_per_token(value):
+        raise TypeError(f"{what} has several values for one sample, but track_domains takes one name or id each.")
+    number = as_integer(value, f"each value of the column {key!r}, if not a name,")
+    if not 0 <= number < (count := len(domains.names)):
+        raise ValueError(f"{what} has the id {number}, but `domains` has ids from 0 to {count - 1}.")
+    return number
 
 
 def _copy(value: Any) -> Any:

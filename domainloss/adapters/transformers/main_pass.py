@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from domainloss.adapters.transformers.scoring import Pass, source_in
+from domainloss.adapters.transformers.scoring import Pass, loss_in, source_in
 
 
 class MainPass:
@@ -13,11 +13,13 @@ class MainPass:
         self._places: dict[int, int] = {}  # by the number of passes, which one had gradients in training
 
     def among(self, passes: list[Pass], returned: Any, *, training: bool) -> Pass | None:
-        source = source_in(returned[1]) if isinstance(returned, tuple) else None
+        outputs = returned[1] if isinstance(returned, tuple) else None
+        source = source_in(outputs)
+        given_back = [each for each in (source, loss_in(outputs)) if each is not None]
         candidates = [place for place, each in enumerate(passes) if each.with_gradient or not training]
         if not candidates:
             return None
-        found = [place for place in candidates if source is not None and passes[place].source() is source]
+        found = [place for place in candidates if any(passes[place].source() is each for each in given_back)]
         if training:
             found = found or candidates
             self._places[len(passes)] = found[0]

@@ -252,8 +252,10 @@ class DomainMixing:
         return original(args, state, *rest, **kwargs)
 
     def _at_log(self, original: Method, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
-        if (report := self._new_report("train")) is not None:
-            values = log_keys.trainer_mixture(self.proportions, self._loader.passes, report._tokens())
+        # The tracker may score only some steps, or none.
+        if (report := self._new_report("train")) is not None or {"loss", "learning_rate"} <= logs.keys():
+            tokens = {} if report is None else report._tokens()
+            values = log_keys.trainer_mixture(self.proportions, self._loader.passes, tokens)
             logs.update(values)
             state.log_history[-1].update(values)
         return original(args, state, control, logs, **kwargs)

@@ -56,6 +56,21 @@ def split_joined(rows: Tensor, tokens: list[bytes]) -> Tensor:
     return torch.arange(len(tokens)).repeat_interleave(torch.tensor(lengths))[None]
 
 
+def align(row: Tensor, sample: bytes, ids: Tensor) -> Tensor:
+    """The ids of a sample's tokens, padded or truncated as the sample was to give the row."""
+    made, extra = as_bytes(row), len(row) - len(ids)
+    if len(ids) * _TOKEN != len(sample):
+        raise ValueError(f"A packed row has {len(sample) // _TOKEN} tokens, but {len(ids)} domain ids.")
+    if made.startswith(sample) or sample.startswith(made):
+        return torch.nn.functional.pad(ids, (0, extra), value=int(ids[-1]))
+    if made.endswith(sample) or sample.endswith(made):
+        return torch.nn.functional.pad(ids, (extra, 0), value=int(ids[0]))
+    raise ValueError(
+        "The collator changes the tokens of a packed row, so their domains are lost. Use one that only pads or "
+        "truncates them, or set `packing=False`."
+    )
+
+
 def follow(before: Mapping[str, Tensor], after: Mapping[str, Tensor], keeps_order: bool) -> Any:
     """Where each row was before a Trainer subclass changed the batch's ``input_ids``."""
     made, tokens = ([*map(as_bytes, batch["input_ids"])] for batch in (after, before))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from domainloss.adapters.transformers.head import Head
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -22,44 +24,59 @@ class Scores:
 class Pass:
     batch: dict[str, Any]
     scores: dict[bool, Scores]  # by whether the labels are shifted
-    source: "weakref.ref[Tensor]"  # weak, so that the logits are freed as early as without tracking
+    source: "weakref.ref[Tensor]"  # the logits, or else the loss; weak, so that they are freed as without tracking
     with_gradient: bool
 
 
 @contextlib.contextmanager
-def record_passes(model: nn.Module, inputs: Any, shifts: list[bool], token_losses: Any) -> Iterator[list[Pass]]:
+def record_passes(
+    model: nn.Module, inputs: Any, shifts: list[bool], token_losses: Any, head: Head | None = None
+) -> Iterator[list[Pass]]:
     """Scores each pass at once, since a fused loss may overwrite its logits. The list is final when the block ends."""
     original, passes = dict(inputs), []  # the Trainer may take the labels out
     labels_then: list[Any] = []
 
     def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
         source, tokens = source_in(outputs), given.get("input_ids", next(iter(positional), None))
-        if source is None or not same_tokens(tokens, original.get("input_ids")):
+        if (source is None and loss_in(outputs) is None) or not same_tokens(tokens, original.get("input_ids")):
             return
         # A subclass may have masked more labels since.
         batch = original | {key: value for key, value in [*inputs.items(), *given.items()] if isinstance(value, Tensor)}
-        if scores := {shift: found for shift in shifts if (found := _score(batch, source, shift, token_losses))}:
+        labels = {shift: _labels(batch, shift) for shift in shifts}
+        scores = {} if source is None else _score(source, labels, token_losses)
+        if not scores and head is not None and (source := loss_in(outputs)) is not None:
+            found = head.losses(labels, source, _field(outputs, "aux_loss"), given.get("num_items_in_batch"))
+            scores = {shift: Scores(each, labels[shift].to(each.device)) for shift, each in found.items()}
+        if scores and source is not None:
             passes.append(Pass(batch, scores, weakref.ref(source), _has_gradient(outputs)))
             labels_then.append(inputs["labels"].clone() if isinstance(inputs.get("labels"), Tensor) else None)
 
-    with model.register_forward_hook(on_forward, with_kwargs=True):
+    watching = contextlib.nullcontext() if head is None else head.watching(model)
+    with watching, model.register_forward_hook(on_forward, with_kwargs=True):
         yield passes
     for each, before in zip(passes, labels_then, strict=True):
         if before is not None and "shift_labels" not in inputs:
             _apply_later_mask(each, before, inputs.get("labels"))
 
 
-def _score(batch: Mapping[str, Any], source: Tensor, shift: bool, token_losses: Any) -> Scores | None:
-    labels = batch["labels"]
-    if shift:
-        labels = _shifted(labels, -100) if batch.get("shift_labels") is None else batch["shift_labels"]
-    labels = labels.to(source.device, copy=True)
-    if source.shape[:-1] == labels.shape:
-        return Scores(token_losses(source, labels), labels)
-    # TRL's fused head leaves out the last position, unless it was given shifted labels.
-    if source.shape == labels.shape or (shift and source.shape == labels[:, :-1].shape):
-        return Scores(-source.detach(), labels[:, : source.shape[1]])
-    return None
+def _labels(batch: Mapping[str, Any], shift: bool) -> Tensor:
+    """A copy, since a later mask is applied in place."""
+    if shift and batch.get("shift_labels") is None:
+        return _shifted(batch["labels"], -100)
+    labels: Tensor = batch["shift_labels" if shift else "labels"]
+    return labels.clone()
+
+
+def _score(source: Tensor, by_shift: Mapping[bool, Tensor], token_losses: Any) -> dict[bool, Scores]:
+    scores = {}
+    for shift, labels in by_shift.items():
+        labels = labels.to(source.device)
+        if source.shape[:-1] == labels.shape:
+            scores[shift] = Scores(token_losses(source, labels), labels)
+        # TRL's fused head leaves out the last position, unless it was given shifted labels.
+        elif source.shape == labels.shape or (shift and source.shape == labels[:, :-1].shape):
+            scores[shift] = Scores(-source.detach(), labels[:, : source.shape[1]])
+    return scores
 
 
 def _apply_later_mask(scored: Pass, before: Tensor, after: Any) -> None:
@@ -90,6 +107,11 @@ def source_in(outputs: Any) -> Tensor | None:
         if isinstance(value, Tensor) and value.ndim == ndim:
             return value
     return None
+
+
+def loss_in(outputs: Any) -> Tensor | None:
+    loss = next(iter(outputs), None) if isinstance(outputs, tuple) else _field(outputs, "loss")
+    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
 
 def _has_gradient(outputs: Any) -> bool:

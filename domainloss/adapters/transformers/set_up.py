@@ -10,6 +10,8 @@ from domainloss.adapters.transformers.models import is_stock
 from domainloss.adapters.transformers.probing import keep_state
 from domainloss.domains import Domains
 
+PACKING_ADVICE = "SFTTrainer's packing drops it: use `domainloss.adapters.trl.DomainSFTTrainer`, or `packing=False`."
+
 
 def check_set_up(trainer: Any, domains: Domains, domain_key: str) -> None:
     reserved = {"train", "eval", "test", *["aux"] * bool(getattr(trainer, "aux_loss_enabled", False))}
@@ -26,25 +28,24 @@ def check_set_up(trainer: Any, domains: Domains, domain_key: str) -> None:
         raise ValueError(
             "track_domains does not support tensor parallelism (`tp_plan`, AutoTP) or context parallelism."
         )
-    advice = "Keep it when tokenizing, or set `domain_key`."
-    if getattr(trainer.args, "packing", False):
-        advice = "Packing drops it, and mixes domains in a row: set `packing=False`, and `padding_free=True`."
+    packs = any(getattr(trainer.args, name, False) for name in ("packing", "eval_packing"))
     evals = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
     for dataset in [trainer.train_dataset, *evals]:
         columns = getattr(dataset, "column_names", None)
         # The training set shows a fault at the first step, but an eval set only hours later.
         if columns is None and dataset is not trainer.train_dataset:
             columns = _keys_of_first_sample(dataset)
-        if columns is not None and domain_key not in columns:
-            raise ValueError(
-                f"track_domains needs the column {domain_key!r}, but a dataset has only {listed(columns)}. {advice}"
-            )
-        features = getattr(dataset, "features", None)
-        labelled = getattr(features.get(domain_key), "names", None) if isinstance(features, Mapping) else None
-        if labelled is not None and tuple(labelled) != domains.names[: len(labelled)]:
-            raise ValueError(
-                f"The column {domain_key!r} numbers its domains as {listed(labelled)}. Pass that as `domains`."
-            )
+        check_column(dataset, columns, domains, domain_key, packs=packs)
+
+
+def check_column(dataset: Any, columns: list[str] | None, domains: Domains, key: str, *, packs: bool = False) -> None:
+    if columns is not None and key not in columns:
+        advice = PACKING_ADVICE if packs else "Keep it when tokenizing, or set `domain_key`."
+        raise ValueError(f"track_domains needs the column {key!r}, but a dataset has only {listed(columns)}. {advice}")
+    features = getattr(dataset, "features", None)
+    labelled = getattr(features.get(key), "names", None) if isinstance(features, Mapping) else None
+    if labelled is not None and tuple(labelled) != domains.names[: len(labelled)]:
+        raise ValueError(f"The column {key!r} numbers its domains as {listed(labelled)}. Pass that as `domains`.")
 
 
 def _keys_of_first_sample(dataset: Any) -> list[str] | None:

@@ -10,12 +10,13 @@ from torch.utils.data import IterableDataset, Subset
 
 from domainloss._checks import as_integer, listed
 from domainloss.adapters.transformers.probing import keep_state
+from domainloss.adapters.transformers.set_up import PACKING_ADVICE
 
 
 def datasets_by_domain(trainer: Any, key: str, names: Sequence[str]) -> dict[str, Any]:
     """A trainer that packs its rows supplies the sets itself, from a method ``_datasets_by_domain()``."""
-    if hasattr(trainer, "_datasets_by_domain"):
-        return dict(trainer._datasets_by_domain())
+    if hasattr(trainer, "_datasets_by_domain") and (packed := trainer._datasets_by_domain()) is not None:
+        return dict(packed)
     if isinstance(dataset := trainer.train_dataset, Mapping):
         return dict(dataset)
     if not is_map_style(dataset):
@@ -91,7 +92,7 @@ def _column(dataset: Any, key: str, split: str) -> tuple[list[Any], NDArray[np.i
 def _no_column(key: str, split: str, columns: list[str]) -> ValueError:
     advice = "Keep it when tokenizing, or set `domain_key`."
     if "seq_lengths" in columns:
-        advice = "Packing drops it, and mixes domains in a row: set `packing=False`."
+        advice = PACKING_ADVICE
     return ValueError(f"mix_domains needs the column {key!r}, but the {split} set has only {listed(columns)}. {advice}")
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from domainloss._agreement import check_ranks_agree
-from domainloss._checks import listed
+from domainloss._checks import as_integer, listed
 from domainloss.adapters.transformers.collator import IDS_KEY, SAMPLES_KEY, DomainCollator, without_ids
+from domainloss.adapters.transformers.head import Head
 from domainloss.adapters.transformers.main_pass import MainPass
 from domainloss.adapters.transformers.models import has_own_loss, is_stock
 from domainloss.adapters.transformers.rows import follow
@@ -39,6 +40,8 @@ def track_domains(
     *,
     shift_labels: bool | None = None,
     keeps_order: bool = False,
+    train: bool = True,
+    every_n_steps: int = 1,
 ) -> "DomainTracker":
     """Make an existing ``Trainer`` or ``SFTTrainer`` log ``{domain}_loss`` and ``eval_{domain}_loss``.
 
@@ -48,14 +51,20 @@ def track_domains(
         domain_key: The column that holds each sample's domain, as a name or an id.
         shift_labels: Whether position t predicts ``labels[t + 1]``. Needed only if a message asks for it.
         keeps_order: Declares that row i of every batch comes from sample i. Needed only if a message asks for it.
+        train: ``False`` scores only evals.
+        every_n_steps: Scores only the optimizer steps that are multiples of this, and every eval.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"Expected `trainer` to be a transformers Trainer, but got {type(trainer).__name__}.")
     if hasattr(trainer, ATTRIBUTE):
         raise ValueError("track_domains has already been called on this trainer.")
+    if (every := as_integer(every_n_steps, "`every_n_steps`")) < 1:
+        raise ValueError(f"Expected `every_n_steps` to be at least 1, but got {every}. For none, pass `train=False`.")
+    if not train and every != 1:
+        raise ValueError("With `train=False` no step is scored, so `every_n_steps` has no effect. Remove one of them.")
     names = Domains(domains)
     check_set_up(trainer, names, domain_key)
-    tracker = DomainTracker(trainer, names, domain_key, shift_labels, keeps_order)
+    tracker = DomainTracker(trainer, names, domain_key, shift_labels, keeps_order, every if train else None)
     setattr(trainer, ATTRIBUTE, tracker)
     return tracker
 
@@ -89,11 +98,13 @@ class DomainTracker:
         reports: The latest ``Report`` under ``"train"``, for the last logging interval, and under each eval prefix.
     """
 
-    def __init__(self, trainer: Any, domains: Domains, key: str, shift: bool | None, keeps_order: bool) -> None:
+    def __init__(
+        self, trainer: Any, domains: Domains, key: str, shift: bool | None, keeps_order: bool, every: int | None
+    ) -> None:
         self.reports: dict[str, Report] = {}
         self._trainer, self._domains, self._key, self._keeps_order = trainer, domains, key, keeps_order
         self._train, self._shift = Tracker(domains.names), Shift(trainer, shift)
-        self._main_pass = MainPass(is_stock(trainer.compute_loss))
+        self._main_pass, self._head, self._every = MainPass(is_stock(trainer.compute_loss)), Head(), every
         self._batch: _Batch | None = None
         self._loop: _EvalLoop | None = None
 
@@ -104,7 +115,8 @@ class DomainTracker:
         kept = for_model or not trainer.args.remove_unused_columns
         stock = is_stock(collator)
         passed = kept and not stock, kept and (not stock or for_model or has_own_loss(trainer))
-        trainer.data_collator = DomainCollator(collator, domains, key, passed, keeps_order)
+        packed = getattr(trainer, "_has_ids_per_token", False)
+        trainer.data_collator = DomainCollator(collator, domains, key, passed, keeps_order, packed)
         trainer._signature_columns = [*trainer._signature_columns, key]
         vars(trainer).pop("_eval_dataloaders", None)  # kept with persistent workers, and with the old collator
         for name in ("training_step", "prediction_step", "compute_loss", "evaluation_loop", "log"):
@@ -122,6 +134,8 @@ class DomainTracker:
         check_ranks_agree("track_domains", {"domains": self._domains.names})
 
     def _on_training_step(self, original: Method, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._every is None or (self._trainer.state.global_step + 1) % self._every:
+            return original(model, without_ids(inputs), *args, **kwargs)
         with self._scoring(self._train, inputs, None) as rest:
             return original(model, rest, *args, **kwargs)
 
@@ -150,9 +164,9 @@ class DomainTracker:
             if self._batch is not None:
                 raise RuntimeError(
                     "track_domains got neither logits nor per-token values for every position of a batch. It needs "
-                    "`compute_loss` to call the model on the whole batch as it is, with gradients in training. Turn "
-                    "off a fused head that returns no logits (Liger: `use_liger_kernel=False`); prompt tuning is not "
-                    "supported."
+                    "`compute_loss` to call the model on the whole batch as it is, with gradients in training. A "
+                    "model without logits has to return its `loss`, and hold a transformers backbone. Prompt tuning "
+                    "is not supported."
                 )
         finally:
             self._batch = None
@@ -162,10 +176,13 @@ class DomainTracker:
         if batch is None:
             return original(model, without_ids(inputs), *args, **kwargs)
         ids, real, before = batch.inputs[IDS_KEY], batch.real, batch.inputs.get("input_ids")
-        if ids.ndim == 1 and not same_tokens(inputs.get("input_ids"), before):  # a subclass may have moved the rows
+        is_joined = batch.inputs[SAMPLES_KEY].ndim > 1
+        if not is_joined and not same_tokens(inputs.get("input_ids"), before):  # a subclass may have moved the rows
+            if ids.ndim > 1 and ids.shape != inputs["input_ids"].shape:
+                raise ValueError("The trainer reshapes the collator's packed rows, so their domains are lost.")
             order = follow(batch.inputs, inputs, self._keeps_order)
             ids, real = ids[order], None if real is None else real[order]
-        with record_passes(model, inputs, self._shift.candidates, batch.tracker.token_losses) as passes:
+        with record_passes(model, inputs, self._shift.candidates, batch.tracker.token_losses, self._head) as passes:
             returned = original(model, inputs, *args, **kwargs)
         # `Seq2SeqTrainer` generates first, and then calls the model itself for the loss.
         last = passes[-1] if generates and passes else None
@@ -178,7 +195,7 @@ class DomainTracker:
                 values = values.to(labels.device).reshape(len(labels), -1)
                 return (at_targets(values) if shift else values)[:, : labels.shape[1]]
 
-            sequences = sequence_ids(main.batch, batch.inputs[SAMPLES_KEY] if batch.inputs[IDS_KEY].ndim > 1 else None)
+            sequences = sequence_ids(main.batch, batch.inputs[SAMPLES_KEY] if is_joined else None)
             labels = labels if real is None else labels.masked_fill(~per_label(real), -100)
             sequences = None if sequences is None else per_label(sequences)
             batch.tracker.update_losses(losses, labels, per_label(ids), sequences)

@@ -1,0 +1,236 @@
+"""Models that return no logits: the real Liger, in Triton's interpreter, and heads written here."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from pytest import approx
+
+pytest.importorskip("transformers", minversion="4.57")
+
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from domainloss import linear_token_losses
+from domainloss.adapters.transformers import HealthCallback, head, mix_domains, track_domains
+from domainloss.adapters.transformers.scoring import record_passes
+from tests import reference
+from tests.adapters.trainer_run import (
+    DOMAINS,
+    EVAL,
+    VOCAB,
+    domain_part,
+    expected_eval,
+    expected_train_logs,
+    llama,
+    train_logs,
+    trainer,
+    watch_losses,
+)
+from tests.ranks import run_on_ranks
+
+# Liger's other kernels replace functions for the whole process.
+ONLY_THE_HEAD = {"rope": False, "rms_norm": False, "fused_linear_cross_entropy": True}
+
+
+def model_of(kind, **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": VOCAB, "initializer_range": 0.3}
+    tokens = {"pad_token_id": 30, "bos_token_id": 31, "eos_token_id": 31}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | tokens | options))
+
+
+def without_logits(model, change=lambda loss: loss):
+    def hook(_module, _args, outputs):
+        if outputs.loss is not None:
+            return {"loss": change(outputs.loss), "aux_loss": outputs.get("aux_loss")}
+
+    model.register_forward_hook(hook)
+    return model
+
+
+def assert_means_are_the_trainers(run, found):
+    for line in (line for line in run.state.log_history if "loss" in line):
+        counts = {name: reference.count(seqs) for (step, name), seqs in found.items() if step == line["step"]}
+        mean = sum(line[f"{name}_loss"] * count for name, count in counts.items()) / sum(counts.values())
+        assert mean == approx(line["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "layers"), [("llama", {}, "swiglu"), ("gemma2", {"final_logit_softcapping": 2.0}, "geglu")]
+)
+def test_liger_gives_true_losses_and_the_same_weights(tmp_path, monkeypatch, kind, options, layers):
+    kernels = pytest.importorskip("liger_kernel.ops.cross_entropy")
+    monkeypatch.setattr(kernels, "tanh", lambda x: 1 - 2 / (kernels.tl.exp(2 * x) + 1))  # the interpreter has none
+    settings = {"use_liger_kernel": True, "liger_kernel_config": ONLY_THE_HEAD | {layers: False}, "max_steps": 3}
+    settings |= {"gradient_accumulation_steps": 2, "logging_steps": 1, "per_device_eval_batch_size": 8}
+    plain, run = (trainer(tmp_path, model_of(kind, **options), **settings) for _ in range(2))
+    track_domains(run, DOMAINS)
+    found, logits_given = defaultdict(list), []
+
+    def recompute(_module, _args, given, outputs):
+        tokens, logits = given["input_ids"], outputs.last_hidden_state.double() @ run.model.lm_head.weight.double().T
+        logits = 2 * torch.tanh(logits / 2) if options else logits
+        for domain, seqs in reference.sequences(
+            logits, tokens.masked_fill(tokens == 30, -100), tokens // 10, True
+        ).items():
+            found[run.state.global_step + 1, DOMAINS[domain]] += seqs
+
+    run.model.model.register_forward_hook(recompute, with_kwargs=True)
+    run.model.register_forward_hook(lambda _module, _args, outputs: logits_given.append(outputs.logits is not None))
+    plain.train()
+    run.train()
+    assert logits_given == [False] * 6
+    logged = {(step, key[:-5]): value for step, line in train_logs(run).items() for key, value in line.items()}
+    assert logged == approx({key: reference.loss(seqs) for key, seqs in found.items()}, abs=1e-4)
+    assert_means_are_the_trainers(run, found)
+    assert all(map(torch.equal, run.model.parameters(), plain.model.parameters()))
+
+    metrics, expected = run.evaluate(), {name: found[4, name] for name in ("web", "code")}
+    assert domain_part(metrics) == approx({f"eval_{n}_loss": reference.loss(s) for n, s in expected.items()}, abs=1e-4)
+    assert metrics["eval_loss"] == approx(reference.loss(expected["web"] + expected["code"]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"logit_scale": 0.5, "final_logit_softcapping": 1.0}),  # which this model does not read
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("granite", {"logits_scaling": 4.0}),
+        ("cohere", {"logit_scale": 0.25}),
+        ("phi", {}),
+        ("mixtral", {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    ],
+)
+def test_a_heads_bias_scale_and_softcap_are_found(tmp_path, kind, options):
+    model = model_of(kind, **options)
+    if kind == "phi":
+        torch.nn.init.normal_(model.lm_head.bias)
+    run = trainer(tmp_path, without_logits(model), prediction_loss_only=True)
+    track_domains(run, DOMAINS)
+    assert domain_part(run.evaluate()) == approx(expected_eval(model, EVAL), abs=1e-4)
+
+
+def test_a_head_under_lora_gives_true_losses(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    run = trainer(tmp_path, without_logits(peft.get_peft_model(llama(initializer_range=0.3), config)))
+    track_domains(run, DOMAINS)
+    found = watch_losses(run, fused=True)
+    run.train()
+    assert train_logs(run) == expected_train_logs(found)
+
+
+def _on_two_ranks(rank, folder):
+    run = trainer(
+        folder, without_logits(llama(initializer_range=0.3)), ddp_backend="gloo", gradient_accumulation_steps=2
+    )
+    track_domains(run, DOMAINS)
+    found = watch_losses(run, fused=True)
+    run.train()
+
+    # The Trainer has no FSDP on a CPU.
+    model, tokens = without_logits(llama(initializer_range=0.3)), torch.tensor([EVAL[rank]["input_ids"]])
+    (expected,) = reference.sequences(model(tokens).logits, tokens, tokens * 0, shift=True)[0]
+    torch.distributed.fsdp.fully_shard(model.lm_head, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    batch = {"input_ids": tokens, "labels": tokens}
+    with record_passes(model, batch, [True], None, head.Head()) as passes:
+        model(**batch)
+    assert len(model.lm_head.weight.to_local()) == VOCAB / 2
+    assert passes[0].scores[True].losses[0, :-1].tolist() == approx(expected, abs=1e-4)
+    return train_logs(run), dict(found)
+
+
+def test_two_ranks_give_true_losses_under_ddp_and_with_a_head_that_fsdp2_shards(tmp_path):
+    (logs0, found0), (logs1, found1) = run_on_ranks(2, _on_two_ranks, tmp_path)
+    assert logs0 == logs1 == expected_train_logs(found0, found1)
+
+
+def test_a_compiled_model_is_not_compiled_anew_at_each_step(tmp_path):
+    class Fused(type(llama())):
+        def forward(self, input_ids, labels):
+            return {"loss": super().forward(input_ids=input_ids, labels=labels, use_cache=False).loss}
+
+    graphs, model = [], Fused(llama(initializer_range=0.3).config)
+    model.compile(backend=lambda graph, _inputs: graphs.append(run.state.global_step) or graph.forward)
+    rows = [row | {key: row[key][:4] for key in ("input_ids", "labels")} for row in EVAL[:6]]
+    run = trainer(tmp_path, model, given={"train_dataset": rows}, logging_steps=1, per_device_train_batch_size=6)
+    tracker = track_domains(run, DOMAINS)
+    run.train()
+    assert set(graphs) == {0}
+    web, code = (tracker.reports["train"][name].loss for name in ("web", "code"))
+    assert (2 * web + code) / 3 == approx(run.state.log_history[-2]["loss"], abs=1e-4)
+
+
+def test_rounding_under_autocast_is_no_alarm(tmp_path):
+    run = trainer(tmp_path, without_logits(llama(initializer_range=0.3)), bf16=True)
+    track_domains(run, DOMAINS)
+    found = watch_losses(run, fused=True)
+    run.train()
+    assert train_logs(run) == expected_train_logs(found)
+
+
+@pytest.mark.parametrize("fault", ["scale", "input", "loss"])
+def test_a_head_that_does_more_is_refused_at_the_first_batch(tmp_path, fault):
+    model = without_logits(llama(initializer_range=0.3), lambda loss: loss * (1.001 if fault == "loss" else 1))
+    if fault == "scale":
+        model.lm_head.register_forward_hook(lambda _module, _args, logits: logits * 1.01)
+    if fault == "input":
+        model.lm_head.register_forward_pre_hook(lambda _module, args: args[0].tanh())
+    run = trainer(tmp_path, model)
+    track_domains(run, DOMAINS)
+    with pytest.raises(RuntimeError, match=r"do not add up to its own loss.*return its logits"):
+        run.train()
+    assert run.state.global_step == 0
+
+
+def test_a_head_that_drifts_away_later_is_refused_too(tmp_path):
+    run = trainer(tmp_path, without_logits(llama(), lambda loss: loss + (run.state.global_step >= 10)), max_steps=20)
+    track_domains(run, DOMAINS)
+    with pytest.warns(UserWarning, match="earlier batches"), pytest.raises(RuntimeError, match="do not add up"):
+        run.train()
+    assert run.state.global_step == 12
+
+
+def test_a_weight_that_is_released_after_the_forward_pass_is_refused(tmp_path):
+    model = without_logits(llama())
+    # As ZeRO-3 does.
+    model.lm_head.register_forward_hook(lambda module, *_: setattr(module.weight, "data", torch.empty(0)))
+    run = trainer(tmp_path, model)
+    track_domains(run, DOMAINS)
+    with pytest.raises(RuntimeError, match="may be sharded"):
+        run.train()
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"), [({}, range(1, 7)), ({"every_n_steps": 3}, [3, 6]), ({"train": False}, [])]
+)
+def test_only_the_steps_asked_for_cost_a_product(tmp_path, monkeypatch, options, steps):
+    products, health = [], HealthCallback(on_fatal="raise")
+
+    def counted(*args, **kwargs):
+        products.append(run.state.global_step + 1)
+        return linear_token_losses(*args, **kwargs)
+
+    monkeypatch.setattr(head, "linear_token_losses", counted)
+    settings = {"max_steps": 6, "logging_steps": 1, "gradient_accumulation_steps": 2, "prediction_loss_only": True}
+    run = trainer(tmp_path, without_logits(llama(initializer_range=0.3)), given={"callbacks": [health]}, **settings)
+    track_domains(run, DOMAINS, **options)
+    mix_domains(run, {"web": 1, "code": 1})
+    found = watch_losses(run, fused=True)
+    run.train()
+    # The first two batches are scored with and without a shift.
+    assert products == sorted([*steps, *steps, *steps[:1], *steps[:1]])
+    logged = {(step, key[:-5]): value for step, line in train_logs(run).items() for key, value in line.items()}
+    assert logged == approx({key: reference.loss(seqs) for key, seqs in found.items() if key[0] in steps}, abs=1e-4)
+    assert all("mixing/web_passes" in line for line in run.state.log_history if "loss" in line)
+    assert health.findings == []
+    assert domain_part(run.evaluate()) == approx(expected_eval(run.model, EVAL), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"every_n_steps": 0}, {"every_n_steps": 1.5}, {"every_n_steps": 2, "train": False}]
+)
+def test_a_bad_interval_is_refused(tmp_path, options):
+    with pytest.raises((TypeError, ValueError), match="every_n_steps"):
+        track_domains(trainer(tmp_path), DOMAINS, **options)
