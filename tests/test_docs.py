@@ -1,6 +1,6 @@
 """The README and docs/ are run as they are written. The names that they take for granted are made here."""
 
-import importlib
+import importlib.util
 import inspect
 import os
 import re
@@ -15,7 +15,6 @@ import torch
 import typer
 from pytest import approx
 
-from domainloss import EvalLoader
 from domainloss.cli.app import app
 from domainloss.evaluation.targets import read_targets
 from domainloss.logs.history import read_history
@@ -46,7 +45,14 @@ def for_composer():
 def for_transformers():
     from tests.adapters.trainer_run import trainer
 
-    return {"trainer": trainer("output")}
+    return {"trainer": trainer("output", eval_strategy="steps")}
+
+
+def for_trl():
+    from tests.adapters.test_trl import documents, llama, tokenizer
+
+    sets = {"train_set": documents("text", 0, web=16, code=12), "eval_set": documents("text", 1, web=4, code=4)}
+    return {"model": llama(), "tokenizer": tokenizer(), **sets}
 
 
 def for_lightning():
@@ -56,7 +62,7 @@ def for_lightning():
         def forward(self, batch):
             return super().forward(batch["input_ids"])
 
-    return {"model": Bigram(24, 24), "eval_loader": EvalLoader(datasets(), 4)}
+    return {"model": Bigram(24, 24), "train_sets": datasets(), "eval_sets": datasets()}
 
 
 def for_mds():
@@ -83,11 +89,11 @@ def for_token_files():
 
 
 GIVEN = {
-    "README.md": for_composer,
     "composer.md": for_composer,
     "contributing.md": lambda: {"train_sets": datasets(), "eval_sets": datasets()},
     "transformers.md": for_transformers,
     "tokens.md": for_token_files,
+    "transformers-mixing.md": for_transformers,
     "lightning.md": for_lightning,
     "shearing.md": for_mds,
     "streaming.md": for_mds,
@@ -95,12 +101,25 @@ GIVEN = {
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name != "README.md"])
 def test_python_blocks_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__", **GIVEN.get(name, dict)()}
     for block in blocks(name, "python"):
+        if "adapters.trl" in block:
+            if not importlib.util.find_spec("trl"):
+                continue  # it runs on the stack that has TRL
+            names |= for_trl()
         exec(compile(block, name, "exec"), names)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "block", blocks("README.md", "python"), ids=lambda block: re.search(r"adapters\.(\w+)", block)[1]
+)
+def test_the_readmes_blocks_run_each_on_the_stacks_that_have_its_trainer(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(block, "README.md", "exec"), for_composer() if "composer" in block else for_transformers())
 
 
 def test_the_readmes_commands_lead_from_a_model_to_a_picture(tmp_path):
@@ -175,7 +194,7 @@ def signatures(module):
                 yield line(f"{name}.{method}", getattr(value, method))
 
 
-MADE_BY_US = {"Report", "Rule", "DomainTracker"}
+MADE_BY_US = {"Report", "Rule", "DomainTracker", "DomainMixing"}
 METHODS = {
     "DomainCrossEntropy": ["update", "update_losses", "report", "compute", "reset"],
     "Mixer": ["update"],
