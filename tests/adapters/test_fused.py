@@ -8,6 +8,8 @@ from pytest import approx
 
 pytest.importorskip("transformers", minversion="4.57")
 
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from domainloss import linear_token_losses
@@ -132,7 +134,7 @@ def _on_two_ranks(rank, folder):
     # The Trainer has no FSDP on a CPU.
     model, tokens = without_logits(llama(initializer_range=0.3)), torch.tensor([EVAL[rank]["input_ids"]])
     (expected,) = reference.sequences(model(tokens).logits, tokens, tokens * 0, shift=True)[0]
-    torch.distributed.fsdp.fully_shard(model.lm_head, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
     batch = {"input_ids": tokens, "labels": tokens}
     with record_passes(model, batch, [True], None, head.Head()) as passes:
         model(**batch)
@@ -146,23 +148,32 @@ def test_two_ranks_give_true_losses_under_ddp_and_with_a_head_that_fsdp2_shards(
     assert logs0 == logs1 == expected_train_logs(found0, found1)
 
 
-def test_a_compiled_model_is_not_compiled_anew_at_each_step(tmp_path):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model_is_not_compiled_anew_for_each_batch(in_place):
     class Fused(type(llama())):
         def forward(self, input_ids, labels):
             return {"loss": super().forward(input_ids=input_ids, labels=labels, use_cache=False).loss}
 
-    graphs, model = [], Fused(llama(initializer_range=0.3).config)
-    model.compile(backend=lambda graph, _inputs: graphs.append(run.state.global_step) or graph.forward)
-    rows = [row | {key: row[key][:4] for key in ("input_ids", "labels")} for row in EVAL[:6]]
-    run = trainer(tmp_path, model, given={"train_dataset": rows}, logging_steps=1, per_device_train_batch_size=6)
-    tracker = track_domains(run, DOMAINS)
-    run.train()
-    assert set(graphs) == {0}
-    web, code = (tracker.reports["train"][name].loss for name in ("web", "code"))
-    assert (2 * web + code) / 3 == approx(run.state.log_history[-2]["loss"], abs=1e-4)
+    def backend(graph, _inputs):
+        compiled_at.append(step)
+        return graph.forward
+
+    torch.compiler.reset()
+    compiled_at, model, watcher = [], Fused(llama(initializer_range=0.3, num_hidden_layers=0).config), head.Head()
+    if in_place:
+        model.compile(backend=backend)
+    else:
+        model = torch.compile(model, backend=backend)
+    for step in range(3):
+        batch = {key: torch.tensor([EVAL[step][key][:4]]) for key in ("input_ids", "labels")}
+        with record_passes(model, batch, [True], None, watcher) as passes:
+            loss = model(**batch)["loss"].item()
+        assert passes[0].scores[True].losses.sum().item() / 3 == approx(loss, abs=1e-4)
+    assert set(compiled_at) == {0}
 
 
-def test_rounding_under_autocast_is_no_alarm(tmp_path):
+def test_rounding_under_autocast_is_no_alarm(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")  # transformers 4 would leave it set for later tests
     run = trainer(tmp_path, without_logits(llama(initializer_range=0.3)), bf16=True)
     track_domains(run, DOMAINS)
     found = watch_losses(run, fused=True)

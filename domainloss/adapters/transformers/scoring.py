@@ -36,6 +36,7 @@ def record_passes(
     original, passes = dict(inputs), []  # the Trainer may take the labels out
     labels_then: list[Any] = []
 
+    @torch.compiler.disable  # `model.compile()` traces hooks too
     def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
         source, tokens = source_in(outputs), given.get("input_ids", next(iter(positional), None))
         if (source is None and loss_in(outputs) is None) or not same_tokens(tokens, original.get("input_ids")):
