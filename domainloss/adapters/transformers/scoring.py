@@ -36,7 +36,6 @@ def record_passes(
     original, passes = dict(inputs), []  # the Trainer may take the labels out
     labels_then: list[Any] = []
 
-    @torch.compiler.disable  # `model.compile()` traces hooks too
     def on_forward(_module: nn.Module, positional: tuple[Any, ...], given: dict[str, Any], outputs: Any) -> None:
         source, tokens = source_in(outputs), given.get("input_ids", next(iter(positional), None))
         if (source is None and loss_in(outputs) is None) or not same_tokens(tokens, original.get("input_ids")):
@@ -53,7 +52,8 @@ def record_passes(
             labels_then.append(inputs["labels"].clone() if isinstance(inputs.get("labels"), Tensor) else None)
 
     watching = contextlib.nullcontext() if head is None else head.watching(model)
-    with watching, model.register_forward_hook(on_forward, with_kwargs=True):
+    hook = torch.compiler.disable(on_forward)  # `model.compile()` traces hooks too
+    with watching, model.register_forward_hook(hook, with_kwargs=True):
         yield passes
     for each, before in zip(passes, labels_then, strict=True):
         if before is not None and "shift_labels" not in inputs:
