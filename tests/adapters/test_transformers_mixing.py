@@ -238,6 +238,46 @@ def test_a_second_train_and_a_retry_at_a_smaller_batch_size_start_anew(tmp_path)
     assert (rows, mixing.proportions) == first
 
 
+def test_a_checkpoint_from_within_a_step_gives_its_batches_back(tmp_path):
+    class SaveAtOnce(TrainerCallback):
+        """As `enable_jit_checkpoint` does on SIGTERM."""
+
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                run._save_checkpoint(run.model, trial=None)
+
+    def outcome(run, resume=None):
+        mixing, rows = mix_domains(run, SHARES, rule()), watch_rows(run)
+        run.train(resume)
+        return rows[3], rows[4], mixing.proportions, weights(run)
+
+    run = built(tmp_path, max_steps=4, given={"callbacks": [SaveAtOnce()]})
+    assert outcome(run) == outcome(built(tmp_path, max_steps=4), str(tmp_path / "checkpoint-2"))
+
+
+def test_data_that_runs_out_before_the_last_step_is_warned_of(tmp_path):
+    run = built(tmp_path, max_steps=-1, num_train_epochs=1, eval_strategy="no")
+    mix_domains(run, {"web": 0, "code": 1, "rare": 0}, on_exhausted="drop")
+    with pytest.warns(UserWarning, match="ran out after step 3 of 10"):
+        run.train()
+
+
+def test_a_rule_that_cannot_be_stored_is_refused_before_the_first_step(tmp_path):
+    counting, run = Counting(), built(tmp_path, save_strategy="steps", save_steps=4)
+    counting.seen = torch.tensor(0)
+    mix_domains(run, SHARES, counting)
+    with pytest.raises(TypeError, match=r"state of Counting.*JSON"):
+        run.train()
+    assert run.state.global_step == 0
+
+
+def test_ranks_that_torch_distributed_does_not_know_of_are_refused(tmp_path, monkeypatch):
+    run = built(tmp_path)
+    monkeypatch.setattr(type(run.args), "world_size", 2)  # as under XLA
+    with pytest.raises(ValueError, match="has 2 ranks, but"):
+        mix_domains(run, SHARES)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(TRAIN)
@@ -246,6 +286,11 @@ class Stream(torch.utils.data.IterableDataset):
 class OwnSampler(Trainer):
     def _get_train_sampler(self, dataset=None):
         return torch.utils.data.SequentialSampler(dataset)
+
+
+class OwnLoader(Trainer):
+    def _get_dataloader(self, dataset, **_):
+        return torch.utils.data.DataLoader(dataset, collate_fn=self.data_collator)
 
 
 BARE = [{key: row[key] for key in ("input_ids", "labels")} for row in TRAIN]
@@ -257,6 +302,7 @@ PACKED = [row | {"domain": [0, 0, 1]} for row in TRAIN]
     [
         ({"train": Stream()}, {}, "map-style"),
         ({"kind": OwnSampler}, {}, "Remove your own `_get_train_sampler`"),
+        ({"kind": OwnLoader}, {}, "Remove your own `_get_dataloader`"),
         ({"eval_strategy": "no"}, {"rule": rule()}, "`eval_strategy`"),
         ({"given": {"eval_dataset": BARE}}, {}, "column 'domain', but the eval set"),
         ({"given": {"eval_dataset": [EVAL[0] | {"domain": "c4"}]}}, {}, r"\['c4'\].*track_domains"),

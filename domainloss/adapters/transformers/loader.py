@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers.trainer_utils import seed_worker
@@ -42,7 +42,20 @@ class TrainerLoader(MixtureLoader):
         seed, length = args.seed if args.data_seed is None else args.data_seed, self.epoch_steps * self.batches_per_step
         super().__init__(sets, proportions, trainer._train_batch_size, seed, epoch_batches=length, **options)
         self.collate_fn = _Collate(collator, key, self.domains, [tracked.index(name) for name in self.domains])
+        if self.sampler.num_replicas != args.world_size:
+            raise ValueError(
+                f"The trainer has {args.world_size} ranks, but mix_domains splits its batches over those of "
+                f"`torch.distributed`, which has {self.sampler.num_replicas}. Launch with torchrun or Accelerate's DDP."
+            )
         self.start_state = self.state_dict()
+        self.note_trained()
+
+    def note_trained(self) -> None:
+        self._trained = self._mixture.delivered
+
+    def trained_state(self) -> dict[str, Any]:
+        """Gives back the batches of an unfinished step, since ``enable_jit_checkpoint`` saves in the middle of one."""
+        return replace(self._mixture.state(), position=self._trained).to_dict(self.batches_per_step)
 
     def set_epoch(self, epoch: int) -> None:
         """There is no missed resume to reveal: ``DomainMixing`` restores the position."""

@@ -166,6 +166,9 @@ class DomainMixing:
         loader.check_ranks()
         loader._continue_at_step(step, batches_per_step=loader.batches_per_step)
         controller.start(loader, step, state.max_steps, batches_per_step=loader.batches_per_step)
+        loader.note_trained()
+        if args.save_strategy != "no":
+            self._controller_text()  # fails now, and not at the first checkpoint
         if self._prefix and step == 0 and self._eval_interval() >= state.max_steps:
             warn(f"No eval is due before the last of {state.max_steps} steps, so the rule has no effect on this run.")
         self._epoch, self._steps_in_epoch = divmod(step, loader.epoch_steps)
@@ -198,16 +201,25 @@ class DomainMixing:
         # As text, because the Trainer sorts the keys of what it stores, and the order of the domains matters.
         self._trainer.state.stateful_callbacks[_STORED_AS] = {
             VERSION_KEY: 1,
-            "loader": json.dumps(self._loader.state_dict()),
-            "controller": json.dumps(self._controller.state_dict()),
+            "loader": json.dumps(self._loader.trained_state()),
+            "controller": self._controller_text(),
         }
         return original(*args, **kwargs)
+
+    def _controller_text(self) -> str:
+        state = self._controller.state_dict()
+        try:
+            return json.dumps(state)
+        except TypeError as error:
+            rule = type(self._controller.rule).__name__
+            raise TypeError(f"The Trainer's checkpoints need the state of {rule} to be JSON. {error}.") from None
 
     def _at_epoch_begin(self, original: Method, *args: Any) -> Any:
         self._loader._continue_epoch_at(self._steps_in_epoch * self._loader.batches_per_step)
         return original(*args)
 
     def _at_step_end(self, original: Method, args: Any, state: Any, control: Any) -> Any:
+        self._loader.note_trained()
         # With `ignore_data_skip`, the Trainer counts a resumed epoch from its beginning.
         self._steps_in_epoch += 1
         state.epoch = self._epoch + self._steps_in_epoch / self._loader.epoch_steps
@@ -219,6 +231,11 @@ class DomainMixing:
         return control
 
     def _at_epoch_end(self, original: Method, args: Any, state: Any, control: Any) -> Any:
+        if not (control.should_epoch_stop or control.should_training_stop):
+            warn(
+                f"The domains with a share ran out after step {state.global_step} of {state.max_steps}, so the run "
+                "cannot reach its end. Train less, or use on_exhausted='repeat'."
+            )
         control.should_save |= self._save_is_due
         self._epoch, self._steps_in_epoch, self._save_is_due = self._epoch + 1, 0, False
         return original(args, state, control)

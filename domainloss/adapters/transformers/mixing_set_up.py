@@ -21,7 +21,7 @@ def check_sampling(trainer: Any, loader_options: Mapping[str, Any]) -> None:
     for option, advice in _FROM_THE_TRAINER.items():
         if option in loader_options:
             raise TypeError(f"mix_domains does not take `{option}`. {advice}")
-    for method in ("get_train_dataloader", "_get_train_sampler"):
+    for method in ("get_train_dataloader", "_get_dataloader", "_get_train_sampler"):
         if not is_stock(getattr(trainer, method)):
             raise ValueError(f"mix_domains sets the order of the samples itself. Remove your own `{method}`.")
     strategy = getattr(trainer.args, "train_sampling_strategy", "random")  # transformers 5
