@@ -277,6 +277,10 @@ def whole_and_resumed_runs(rank, folder):
         fit_on_ranks(mixture(seed=rank))
     with pytest.raises(ValueError, match="`guard` is"):
         fit_on_ranks(mixture(), guard=Guard(min_tokens=1 + rank))
+    unsynced = Module()
+    unsynced.metric.sync_on_compute = False
+    with pytest.raises(ValueError, match="sync_on_compute=False"):
+        fit_on_ranks(mixture(), rule=None, module=unsynced)
     return outcome(fit_on_ranks(mixture())), outcome(fit_on_ranks(mixture(), resume=folder / "step=04.ckpt"))
 
 

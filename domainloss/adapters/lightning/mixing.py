@@ -11,7 +11,7 @@ from domainloss._checks import VERSION_KEY, check_stored
 from domainloss._ranks import from_all_ranks
 from domainloss._warnings import warn
 from domainloss.adapters.lightning import progress
-from domainloss.adapters.lightning.set_up import check_eval_ids, checked_loader
+from domainloss.adapters.lightning.set_up import check_metric, checked_loader
 from domainloss.data import MixtureLoader
 from domainloss.metrics import DomainCrossEntropy
 from domainloss.mixing import Decision, Guard, Rule
@@ -56,7 +56,7 @@ class DynamicMixing(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._loader = checked_loader(trainer, self._controller, self.metric)
         if self.metric is not None:
-            check_eval_ids(trainer, self.metric)
+            check_metric(trainer, self.metric)
         in_epoch, self._interrupted = 0, False
         if self._saved_loop is not None:
             in_epoch = progress.resume_loops(trainer, self._saved_loop, self._validated_at)
@@ -96,7 +96,7 @@ class DynamicMixing(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.metric is not None:
-            check_eval_ids(trainer, self.metric)
+            check_metric(trainer, self.metric)
             self.metric.reset()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -83,8 +83,6 @@ def _check_steps(trainer: Trainer, loader: MixtureLoader) -> None:
 def _check_validation(trainer: Trainer, loader: MixtureLoader, metric: DomainCrossEntropy) -> None:
     if unknown := sorted(set(loader.domains) - set(metric.domains)):
         raise ValueError(f"The train loader has the domains {listed(unknown)}: add them to the metric's.")
-    if trainer.world_size > 1 and not metric.sync_on_compute:
-        raise ValueError("The rule needs the losses over all ranks: remove the metric's `sync_on_compute=False`.")
     if not trainer.enable_validation:
         raise ValueError(
             "The rule follows validation, but there is none. Give the module a `validation_step`, pass "
@@ -98,8 +96,10 @@ def _check_validation(trainer: Trainer, loader: MixtureLoader, metric: DomainCro
         )
 
 
-def check_eval_ids(trainer: Trainer, metric: DomainCrossEntropy) -> None:
-    """An id must stand for the same domain in our eval loaders as in the metric."""
+def check_metric(trainer: Trainer, metric: DomainCrossEntropy) -> None:
+    """An id must stand for the same domain in our eval loaders as in the metric, and all ranks log the same keys."""
+    if trainer.world_size > 1 and not metric.sync_on_compute:
+        raise ValueError("DynamicMixing needs the losses over all ranks: remove the metric's `sync_on_compute=False`.")
     for loader in CombinedLoader(trainer.val_dataloaders).flattened:
         if isinstance(loader, DomainLoader) and tuple(loader.domains) != metric.domains[: len(loader.domains)]:
             raise ValueError(
