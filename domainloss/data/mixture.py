@@ -19,7 +19,9 @@ from domainloss.domains import by_name, normalised
 class Mixture:
     """``on_change`` is called whenever batches that were drawn ahead of ``delivered`` no longer hold."""
 
+    plan: Plan
     picker: DomainPicker
+    _picker_is_for: dict[str, float] | None
 
     def __init__(
         self, datasets: DomainDatasets, proportions: Any, seed: int, on_exhausted: str, unit: str, lengths: Any
@@ -163,7 +165,7 @@ class Mixture:
         self._changed()
 
     def _changed(self) -> None:
-        self._picker_is_for: dict[str, float] | None = None
+        self._picker_is_for = None
         self.on_change()
 
 

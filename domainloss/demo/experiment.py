@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 import torch
 from composer import Callback, DataSpec, Evaluator, Logger, State, Trainer
@@ -143,7 +143,7 @@ class _Recorder(_Progress):
         self.decisions: dict[int, Decision] = {}
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        self.loader: Any = state.train_dataloader
+        self.loader = cast(MixtureLoader, state.train_dataloader)
         self.start, self.passes = self.loader.proportions, {0: self.loader.passes}
 
     def eval_end(self, state: State, logger: Logger) -> None:

@@ -115,14 +115,15 @@ class PassBudget:
 def _of_samples(shares: Vector, lengths: Vector) -> Vector:
     """From shares of tokens to shares of samples."""
     samples: Vector = shares / lengths
-    return samples / np.maximum(samples.sum(-1, keepdims=True), 1e-300)
+    samples /= np.maximum(samples.sum(-1, keepdims=True), 1e-300)
+    return samples
 
 
 def _stretches(schedule: Schedule, step: int, total_steps: int) -> tuple[Vector, Vector]:
     """The remaining steps in stretches: the length of each, and a row with each phase's part in its proportions."""
     steps, blends, phases = [], [], np.eye(len(schedule.phases) + 1)[:, :-1]
     for index, (start, end) in enumerate(pairwise([*schedule.phases, math.inf])):
-        first, stop = max(start, step), int(min(end, total_steps))
+        first, stop = int(max(start, step)), int(min(end, total_steps))
         # A straight ramp of tokens is a curve in samples, so it is followed in pieces.
         pieces = min(stop - first, _RAMP_PIECES if schedule.ramp else 1)
         for piece in range(pieces):

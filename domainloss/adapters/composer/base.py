@@ -103,11 +103,12 @@ def total_steps(state: State) -> int | None:
     duration, now, loader = state.max_duration, state.timestamp, state.train_dataloader
     if duration is None or not isinstance(loader, MixtureLoader):
         return None
+    end = int(duration.value)
     if duration.unit == TimeUnit.SAMPLE:
-        return int(now.batch) - (int(now.sample) - duration.value) // loader.sampler.global_batch_size
+        return int(now.batch) - (int(now.sample) - end) // loader.sampler.global_batch_size
     if duration.unit == TimeUnit.EPOCH and loader.epoch_batches:
-        return int(now.batch) + (duration.value - int(now.epoch)) * loader.epoch_batches - int(now.batch_in_epoch)
-    return duration.value if duration.unit == TimeUnit.BATCH else None
+        return int(now.batch) + (end - int(now.epoch)) * loader.epoch_batches - int(now.batch_in_epoch)
+    return end if duration.unit == TimeUnit.BATCH else None
 
 
 def unwrapped_model(state: State) -> object:

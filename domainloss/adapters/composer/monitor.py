@@ -119,7 +119,8 @@ class DomainLossMonitor(DomainCallback):
 
     def _drawn(self, state: State, recent: Report) -> dict[str, float]:
         """Each domain's share of the tokens so far, and its passes: only for recent ones, as there may be thousands."""
-        ids, values = {self.domains[domain]: domain for domain in recent._ids_with_data().tolist()}, {}
+        ids = {self.domains[domain]: domain for domain in recent._ids_with_data().tolist()}
+        values: dict[str, float] = {}
         if self._tokens is not None:
             total = int(self._tokens.sum())
             shares = {name: int(self._tokens[domain]) / total for name, domain in ids.items()}
