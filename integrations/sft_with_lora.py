@@ -19,7 +19,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig
 
-from domainloss import ByPerplexity, Guard
+from domainloss import ByProgress, Guard
 from domainloss.adapters.transformers import HealthCallback, mix_domains
 from domainloss.adapters.trl import DomainSFTTrainer
 
@@ -88,7 +88,7 @@ def main() -> None:
         callbacks=[HealthCallback(on_fatal="stop")],
         domains=list(train | held_out),
     )
-    mixing = mix_domains(trainer, dict.fromkeys(train, 1), ByPerplexity(), Guard(max_passes=4))
+    mixing = mix_domains(trainer, dict.fromkeys(train, 1), ByProgress(), Guard(max_passes=4))
     trainer.train()
     trainer.save_state()
     print(trainer.tracker.reports["eval"])

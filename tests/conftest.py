@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -23,3 +24,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_precision_is_left_behind():
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 sets it, and later Trainers would follow it

@@ -44,6 +44,8 @@ def mean_length(datasets: DomainDatasets, domain: int, order: SampleOrder, count
 def _scored_tokens(sample: Mapping[str, Any], name: str) -> int:
     if sample.get("labels") is not None:
         return int((np.asarray(sample["labels"], dtype=np.int64) != -100).sum())
+    if sample.get("attention_mask") is not None:  # padding gets no label
+        return int(np.count_nonzero(np.asarray(sample["attention_mask"])))
     if sample.get("input_ids") is None:
         raise ValueError(
             f"With unit='tokens', the samples of {name!r} need 'labels' or 'input_ids' to count. If the collator "

@@ -34,6 +34,7 @@ def token_losses(
         vocab_group: The process group whose ranks hold consecutive slices of the vocabulary, for the same tokens. All
             of them must call this, and all get the whole losses.
 
+    >>> import torch
     >>> token_losses(torch.zeros(3, 4), torch.tensor([2, -100, 4]))
     tensor([1.3863, 0.0000,    nan])
     """
@@ -72,6 +73,7 @@ def linear_token_losses(
         softcap: If given, the logits are ``softcap * tanh(z / softcap)``.
         ignore_index, shift_labels, backend, vocab_group: As for ``token_losses``.
 
+    >>> import torch
     >>> linear_token_losses(torch.ones(3, 8), torch.zeros(4, 8), torch.tensor([2, -100, 4]))
     tensor([1.3863, 0.0000,    nan])
     """

@@ -371,6 +371,10 @@ class Kill(TrainerCallback):
 
 def _on_two_ranks(rank, folder, options, then_kill):
     os.environ["DS_ACCELERATOR"] = "cpu"
+    # On several CPU ranks, transformers 4 loads its optimizer onto "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
 
     def train(name, callbacks=(), resume=None):
         saving = {"save_strategy": "steps", "save_steps": 3, "ddp_backend": "gloo"}

@@ -51,6 +51,11 @@ def test_only_scored_labels_count():
 MASKS = [("a", 2), ("b", 8)]
 
 
+def test_without_labels_padding_does_not_count():
+    data = {name: [{"index": 0, "input_ids": [1] * 8, "attention_mask": [1] * n + [0] * (8 - n)}] for name, n in MASKS}
+    assert Counter(domain for domain, _ in take(by_tokens(data, [1, 1]), 5)) == {0: 64, 1: 16}
+
+
 @given(seed=st.integers(0, 99), share=st.floats(0.05, 0.95))
 def test_with_lengths_the_tokens_stay_within_the_longest_documents_of_their_share(seed, share):
     generator = np.random.default_rng(seed)

@@ -36,7 +36,8 @@ def test_trl_with_lora_logs_each_domain_and_is_healthy(tmp_path):
         assert 1 < low < line["eval_loss"] < high < 7
     shares = [line["mixing/code_proportion"] for line in history if "mixing/code_proportion" in line]
     assert shares[0] == 0.5
-    assert (shares[-1] - 0.5) * (evals[-1]["eval_code_loss"] - evals[-1]["eval_prose_loss"]) > 0
+    code, prose = (evals[0][f"eval_{name}_loss"] / evals[1][f"eval_{name}_loss"] for name in ("code", "prose"))
+    assert (shares[-1] - 0.5) * (code - prose) > 0  # the domain whose loss fell faster gains
     assert diagnosed(tmp_path) == {}
 
 
