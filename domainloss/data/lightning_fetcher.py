@@ -18,7 +18,7 @@ def in_step_with_lightning(loader: Any, batches: Iterator[Any]) -> Iterator[Any]
         warn("Combined with other loaders or wrapped, a MixtureLoader may skip or repeat batches at a resume.")
         return batches
     # After a checkpoint from the end of an epoch, Lightning leaves a loader at its start.
-    if stored := fit_loop._combined_loader_states_to_load:
+    if stored := getattr(fit_loop, "_combined_loader_states_to_load", None):  # older releases have none
         fit_loop._combined_loader._load_state_dicts(stored)
         stored.clear()
     # A batch fetched ahead would be saved as trained on, and would keep the proportions from before a change.
