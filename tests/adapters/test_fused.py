@@ -138,7 +138,8 @@ def _on_two_ranks(rank, folder):
     batch = {"input_ids": tokens, "labels": tokens}
     with record_passes(model, batch, [True], None, head.Head()) as passes:
         model(**batch)
-    assert len(model.lm_head.weight.to_local()) == VOCAB / 2
+    if torch.__version__ >= "2.8":  # before that, FSDP2 keeps the root's weights whole until backward
+        assert len(model.lm_head.weight.to_local()) == VOCAB / 2
     assert passes[0].scores[True].losses[0, :-1].tolist() == approx(expected, abs=1e-4)
     return train_logs(run), dict(found)
 
