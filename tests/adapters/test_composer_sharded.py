@@ -21,7 +21,9 @@ from tests.adapters.test_shearing import PROPORTION, TARGET
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-needs_mesh = pytest.mark.skipif(torch.__version__ < "2.4", reason="Composer 0.16 shards only on a GPU")
+needs_mesh = pytest.mark.skipif(
+    torch.__version__ < "2.4", reason="Composer 0.16 has no device mesh, and shards only on a GPU"
+)
 
 
 class Gated(Bigram):
@@ -149,6 +151,7 @@ def _tensor_parallel(rank):
     return tokens(own, mesh), tokens(own, None, process_group=own)
 
 
+@needs_mesh
 def test_tensor_parallel_peers_count_each_token_once_and_must_get_the_same_rows():
     expected = int((next(iter(train_loader()))["labels"][:, 1:] != -100).sum())
     assert run_on_ranks(2, _tensor_parallel) == [(expected, expected)] * 2
