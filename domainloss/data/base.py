@@ -129,7 +129,9 @@ class Collate:
                     "the id of its dataset would replace. To keep them, give the loader another `domain_key`."
                 )
         # Fresh dicts, since some collators edit their samples; and without a domain name, which many cannot batch.
-        samples = [{key: value for key, value in sample.items() if key != self.domain_key} for _, sample in items]
+        samples = [dict(sample) for _, sample in items]
+        for sample in samples:
+            sample.pop(self.domain_key, None)
         try:
             batch = (self.collate_fn or default_collate)(samples)
         except StopIteration as error:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import add
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _NEVER = -(1 << 62)
+_FEW_DOMAINS = 16  # up to here, Python's lists are quicker than NumPy's arrays
 
 
 @dataclass(frozen=True)
@@ -59,32 +62,43 @@ class DomainPicker:
         drawn, deficits = list(start.drawn), np.array(start.deficits, dtype=np.int64)
         domains: list[int] = []
         numbers: list[int] = []
+        cost_of, limits, sizes, one_sample = self._cost, self._limits, self._sizes, self._one_sample
+        repeats = self._on_exhausted == "repeat"
+        few = len(drawn) <= _FEW_DOMAINS and cost_of is None
         while len(domains) < count:
             weights = self._live_weights(drawn)
             if not weights.any():
                 break
             # A domain without a share keeps its deficit for later, and cannot be the furthest behind meanwhile.
-            behind = np.where(weights > 0, deficits, _NEVER)
-            while len(domains) < count:
-                behind += weights
-                domain = due = int(behind.argmax())
-                if self._limits is not None and drawn[due] >= self._limits[due]:
-                    domain = self._next_within_limits(behind, drawn)
-                if self._on_exhausted == "raise" and drawn[domain] >= self._sizes[domain]:
+            behind: Any = np.where(weights > 0, deficits, _NEVER)
+            behind, steps = (behind.tolist(), weights.tolist()) if few else (behind, None)
+            for _ in range(count - len(domains)):
+                if steps:
+                    behind = [*map(add, behind, steps)]
+                    domain = due = behind.index(max(behind))
+                else:
+                    behind += weights
+                    domain = due = int(behind.argmax())
+                if limits is not None and drawn[due] >= limits[due]:
+                    domain = self._next_within_limits(np.asarray(behind), drawn)
+                number = drawn[domain]
+                if not repeats and number >= sizes[domain]:
                     raise ExhaustedError(
-                        f"Domain {list(self.proportions)[domain]!r} is exhausted: all its {drawn[domain]} samples "
-                        "are used. Lower its share, or set `on_exhausted` to 'repeat' or 'drop'."
+                        f"Domain {list(self.proportions)[domain]!r} is exhausted: all its {number} samples are used. "
+                        "Lower its share, or set `on_exhausted` to 'repeat' or 'drop'."
                     )
-                cost = 1 if self._cost is None else self._cost(domain, drawn[domain])
-                if cost != 1:
+                if cost_of is None:
+                    behind[due] -= one_sample
+                else:
+                    cost = cost_of(domain, number)
                     behind += (weights * (cost - 1)).astype(np.int64)
-                behind[due] -= round(cost * self._one_sample)
+                    behind[due] -= round(cost * one_sample)
                 domains.append(domain)
-                numbers.append(drawn[domain])
-                drawn[domain] += 1
-                if self._on_exhausted == "drop" and drawn[domain] == self._sizes[domain]:
+                numbers.append(number)
+                drawn[domain] = number + 1
+                if number + 1 == sizes[domain] and self._on_exhausted == "drop":
                     break
-            deficits = np.where(weights > 0, behind, deficits)
+            deficits = np.where(weights > 0, np.asarray(behind, dtype=np.int64), deficits)
         return Draws(domains, numbers, Position(tuple(drawn), tuple(deficits.tolist()), start.batches + 1))
 
     def _next_within_limits(self, behind: NDArray[np.int64], drawn: list[int]) -> int:

@@ -55,14 +55,15 @@ class MixtureSampler(RankSampler):
                 f"`skip_first_batches`. Iterate the MixtureLoader itself: it already splits by rank. {HOW_TO_RESUME}"
             )
         self.expects_iter, self._windows = False, {}
+        rank, ranks = self.rank, self.num_replicas
         with suppress(ExhaustedError):  # not an error until that batch is due: the proportions may change before
             while not self.epoch_is_full() and (draws := self.next_batch()):
                 self.prefetched.append(draws.end)
                 self._plan_shards(draws.end)
-                rows = len(draws.domains) // self.num_replicas
-                mine = slice(self.rank * rows, (self.rank + 1) * rows)
-                for domain, number in zip(draws.domains[mine], draws.numbers[mine], strict=True):
-                    yield SampleRef(domain, self.mixture.orders[domain][number])
+                rows, orders = len(draws.domains) // ranks, self.mixture.orders
+                mine = slice(rank * rows, (rank + 1) * rows)
+                pairs = zip(draws.domains[mine], draws.numbers[mine], strict=True)
+                yield from [SampleRef(domain, orders[domain][number]) for domain, number in pairs]
                 if rows < self.loader.batch_size:
                     return
 

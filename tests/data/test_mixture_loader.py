@@ -2,6 +2,7 @@ import itertools
 import json
 import math
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,6 +57,17 @@ def test_counts_stay_near_their_targets_at_every_draw(weights):
     counts = np.eye(len(shares))[domains].cumsum(axis=0)
     assert np.abs(counts - np.arange(1, 1001)[:, None] * shares).max() <= max(2, math.log(len(shares)))
     assert not counts[-1][shares == 0].any()
+
+
+@given(st.lists(st.just(0.0) | st.floats(1e-4, 1), min_size=1, max_size=16).filter(any))
+def test_lists_and_arrays_pick_the_same_domains(weights):
+    def draws():
+        start = Position((0,) * len(weights), (0,) * len(weights))
+        return DomainPicker(dict(enumerate(weights)), [30] * len(weights), "drop").draw(start, 200)
+
+    expected = draws()
+    with mock.patch("domainloss.data.picker._FEW_DOMAINS", 0):
+        assert draws() == expected
 
 
 def test_deficits_carry_over_so_that_frequent_changes_do_not_starve_a_rare_domain():
