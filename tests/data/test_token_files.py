@@ -4,6 +4,7 @@ import pickle
 import random
 import re
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,7 +155,8 @@ def test_more_files_than_a_process_may_hold_open(tmp_path):
     for number in range(1100):
         bare(tmp_path / f"{number:04}.bin", [[number]])
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    already_open = len(list(Path("/dev/fd").iterdir()))  # earlier tests in this process may have left hundreds
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(already_open + 1024, limits[0]), limits[1]))
     try:
         rows = as_lists(open_tokens({"a": tmp_path / "*.bin"}, 100)["a"])
     finally:
